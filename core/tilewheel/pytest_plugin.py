@@ -12,6 +12,9 @@ def pytest_load_initial_conftests(args: list[str], parser: pytest.Parser) -> Non
     group = parser.getgroup("tilewheel", "tilewheel's conformance suite (pytest --pyargs tilewheel.testing)")
     group.addoption("--backend", metavar="TARGET", help="the name or name:arch to test")
     group.addoption("--backend-tolerance", type=float, metavar="X", help="a relative error that its docs allow")
+    group.addoption(
+        "--backend-differs", action="append", default=[], metavar="CASE", help="a case whose difference its docs state"
+    )
     group.addoption("--feature-table", metavar="FILE", help="a Markdown file in which to write its column")
 
 

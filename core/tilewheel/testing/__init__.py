@@ -15,10 +15,11 @@ from pathlib import Path
 
 from tilewheel.interpreter import run as run_program
 from tilewheel.testing.case import TOLERANCES, Case, Data, cases, check, check_reference
-from tilewheel.testing.kernels import control, dots, examples, memory, numbers, rows, threads
+from tilewheel.testing.kernels import control, dots, examples, memory, numbers, rows, threads, traps
 from tilewheel.testing.places import Place, find_place
 
-CASES: tuple[Case, ...] = tuple(case for file in (rows, numbers, dots, memory, control, threads) for case in file.CASES)
+_FILES = (rows, numbers, dots, memory, control, threads, traps)
+CASES: tuple[Case, ...] = tuple(case for file in _FILES for case in file.CASES)
 example_cases: Callable[[Path], list[Case]] = examples.example_cases
 
 __all__ = [

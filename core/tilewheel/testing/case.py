@@ -47,6 +47,10 @@ class Case:
     """If set, floats must lie within this many units in the last place, in place of `TOLERANCES`."""
     strict: bool = True
     """False if it indexes out of range on purpose."""
+    is_stated: bool = False
+    """Whether `reference` is a value written out. `check` then asserts it too, and allows no chip a tolerance."""
+    earlier: Case | None = None
+    """A call that `check` makes first, on the same compiled kernel."""
 
     def __repr__(self) -> str:
         return self.name
@@ -88,7 +92,12 @@ def check(case: Case, function: Callable[..., Any], *, tolerance: float | None =
     Args:
         tolerance: For a chip whose docs derive a looser bound from its number formats; as in `TOLERANCES`.
     """
-    compare(case, case.call(function), case.call(tw.interpret(case.kernel, strict=case.strict)), tolerance)
+    if case.earlier:
+        check(case.earlier, function, tolerance=tolerance)
+    results = case.call(function)
+    compare(case, results, case.call(tw.interpret(case.kernel, strict=case.strict)), tolerance)
+    if case.is_stated:
+        check_reference(case, lambda **_: results)
 
 
 def check_reference(case: Case, function: Callable[..., Any]) -> None:

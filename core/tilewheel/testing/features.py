@@ -8,7 +8,7 @@ from pathlib import Path
 from tilewheel.testing import CASES
 
 _CORNER = "Feature"
-_WORST_FIRST = ("FAILS", "refuses", "not run", "passes")
+_WORST_FIRST = ("FAILS", "refuses", "not run", "differs", "passes")
 
 
 def write_column(path: Path, outcomes: Iterable[Sequence[str]]) -> None:

@@ -1,6 +1,7 @@
 """SpatialPrograms, run on NumPy, against the interpreter."""
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ def check_on_numpy(case, on_numpy, arch="wormhole", **options):
                 assert np.isinf(got[np.isnan(want)]).all()
                 got[np.isnan(want)] = np.nan
     tolerance = MATRIX_TOLERANCE if has(program, Matmul) else POWER_TOLERANCE if "float_pairs" in case.name else None
-    check(case, lambda **_: results, tolerance=tolerance)
+    check(replace(case, earlier=None), lambda **_: results, tolerance=tolerance)
     return program
 
 

@@ -10,7 +10,6 @@ from tilewheel import (
     bf16,
     boolean,
     dims,
-    exp,
     f8e4m3,
     f8e5m2,
     f16,
@@ -29,14 +28,12 @@ from tilewheel import (
     u16,
     u32,
     u64,
-    zeros,
 )
 from tilewheel.testing.case import cases
 
 N = dims("N")
 Float = one_of(f32, f64)
 Integer = one_of(i32, u32, i64, u64)
-Half = one_of(f16, f32)
 
 FUNCTIONS = {
     tw.exp: np.exp,
@@ -224,27 +221,6 @@ def literals_reference(x):
     return floats, np.broadcast_arrays(i32.min, np.where(x > 0, i32.min, i32.max))
 
 
-@kernel
-def tiled_variance(x: f32[N], out: Out[f32[()]]):
-    total, squares = 0.0, 0.0
-    for n in tiles(N):
-        total += x[n].sum(n)
-    for n in tiles(N):
-        squares += ((x[n] - total / N) ** 2).sum(n)
-    out[()] = squares / N
-
-
-@kernel
-def thirteen_ones(out: Out[f32[()]]):
-    out[()] = exp(zeros(1, 13)).sum()
-
-
-@kernel
-def saturating_tanh(x: Half[N], out: Out[Half[N]]):
-    for n in grid(tiles(N)):
-        out[n] = tw.tanh(x[n])
-
-
 CASES = [
     *cases(
         math_functions,
@@ -317,21 +293,4 @@ CASES = [
         ragged=lambda d: (d.floats(77), d.floats(77, dtype=bf16)),
     ),
     *cases(literals, "literals", literals_reference, ulps=0, ragged=lambda d: (d.floats(9),)),
-    *cases(
-        tiled_variance,
-        "short tiles",
-        np.var,
-        three=lambda d: (np.float32([2, 4, 9]),),
-        one=lambda d: (d.floats(1),),
-        seventy=lambda d: (d.floats(70),),
-    ),
-    *cases(thirteen_ones, "short tiles", lambda: 13, ulps=0, plain=lambda d: ()),
-    *cases(
-        saturating_tanh,
-        "math functions",
-        np.sign,
-        ulps=0,
-        f32=lambda d: (np.float32([60, -60]),),
-        f16=lambda d: (np.float16([60, -60]),),
-    ),
 ]

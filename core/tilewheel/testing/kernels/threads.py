@@ -29,14 +29,6 @@ T = one_of(f32, bf16, i32)
 
 
 @kernel
-def forty_threads(out: Out[i32[()]]):
-    total = shared(i32[1], fill=0)
-    for t in threads(40):
-        tw.atomic_add(total[0], t + 1)
-    out[()] = total[0]
-
-
-@kernel
 def tree_sum(x: f32[B, 64], out: Out[f32[B]]):
     for b in grid(range(B)):
         partial = shared(f32[64])
@@ -192,7 +184,6 @@ def subgroup_sum(x: f32[B, N], out: Accumulate[f32[B]]):
 
 
 CASES = [
-    *cases(forty_threads, "threads", lambda: 820, plain=lambda d: ()),
     *cases(tree_sum, "threads", lambda x: x.sum(1), plain=lambda d: (d.floats(3, 64),)),
     *cases(shared_transpose, "threads", lambda x: x.mT + 1, plain=lambda d: (d.floats(3, 5, 7),)),
     *cases(collatz, "threads", np.vectorize(collatz_steps), ragged=lambda d: (d.integers(61, low=1, high=26),)),
