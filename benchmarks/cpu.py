@@ -20,17 +20,18 @@ from torch.nn import functional
 
 from benchmarks.timing import OURS, Result, race
 
-KERNEL_FILE = Path(__file__).parents[1] / "examples/kernels/src/tilewheel_examples/kernels.py"
+EXAMPLES = runpy.run_path(str(Path(__file__).parents[1] / "examples/kernels/src/tilewheel_examples/kernels.py"))
+GENERATOR = torch.Generator().manual_seed(0)
 MATMUL_SHAPES = ((256, 256, 256), (1024, 1024, 1024), (2048, 2048, 2048), (1000, 1100, 1200), (1, 4096, 4096))
 
 
 @functools.cache
 def example(name: str) -> Callable[..., Any]:
-    return tw.compile(runpy.run_path(str(KERNEL_FILE))[name], "cpu")
+    return tw.compile(EXAMPLES[name], "cpu")
 
 
 def random(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return (torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))) + 0.1).to(dtype)
+    return (torch.randn(*shape, generator=GENERATOR) + 0.1).to(dtype)
 
 
 def checked(call: Callable[[], torch.Tensor], expected: torch.Tensor, tolerance: float = 1e-5) -> Callable[[], object]:
@@ -102,7 +103,7 @@ def rows() -> Iterator[Result]:
 
 def attention() -> Iterator[Result]:
     shape = batch, heads, length, size = 1, 8, 2048, 64
-    q, k, v, out = random(*shape), random(*shape).flip(2), random(*shape).flip(3), torch.empty(shape)
+    q, k, v, out = (random(*shape) for _ in range(4))
     theirs = functools.partial(functional.scaled_dot_product_attention, q, k, v, is_causal=True)
     contestants = {
         OURS: checked(functools.partial(example("causal_attention"), q, k, v, out), theirs()),
