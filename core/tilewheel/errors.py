@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+_CONTEXT = 160
+"""The characters shown on each side of a place in a very long line."""
+
 
 @dataclass(frozen=True)
 class Location:
@@ -22,10 +25,10 @@ class Location:
 
     def excerpt(self) -> str:
         """The line with a caret under the stretch."""
-        indent = len(self.text) - len(self.text.lstrip())
-        lead = self.text[indent : self.column].expandtabs(1)
-        carets = "^" * max(1, self.end_column - self.column)
-        return f"    {self.text.strip().expandtabs(1)}\n    {' ' * len(lead)}{carets}"
+        start = max(len(self.text) - len(self.text.lstrip()), self.column - _CONTEXT)
+        shown = self.text[start : self.column + _CONTEXT].rstrip().expandtabs(1)
+        carets = "^" * max(1, min(self.end_column - self.column, _CONTEXT))
+        return f"    {shown}\n    {' ' * (self.column - start)}{carets}"
 
 
 class Error(Exception):
@@ -40,7 +43,7 @@ class Error(Exception):
     def __str__(self) -> str:
         lines = [self.message]
         if self.location is not None:
-            lines = [f"{self.location}: {self.message}", self.location.excerpt()]
+            lines = [f"{self.location}: {self.message}", *[self.location.excerpt()] * bool(self.location.text)]
             callers = []
             caller = self.location.caller
             while caller is not None:

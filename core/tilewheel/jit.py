@@ -19,7 +19,7 @@ from tilewheel.call.runtime.checker import Call
 from tilewheel.call.runtime.dispatch import Dispatcher, LaunchedBuild, NativeBuild, Route
 from tilewheel.call.runtime.views import DEVICE_NAMES, Device
 from tilewheel.compiler import cache
-from tilewheel.compiler.linking import TABLES, Part, link_library
+from tilewheel.compiler.linking import FIRST_TABLE, Part, link_library
 from tilewheel.compiler.lowering import Lowering, checked_options, open_dims, variants_for
 from tilewheel.errors import ConfigError, LowerError
 from tilewheel.frontend.trace import trace
@@ -199,10 +199,9 @@ class Compiled(_Targeted):
             return LaunchedBuild(launcher.load(artifact.files), covered_operands(program), launcher)
         path = link_library([Part(program.symbol, artifact, self.backend.fault)], with_call_path=False)
         try:
-            address = ctypes.c_void_p.in_dll(ctypes.CDLL(str(path)), TABLES).value
+            address = ctypes.CFUNCTYPE(ctypes.c_void_p)((FIRST_TABLE, ctypes.CDLL(str(path))))()
         except OSError as error:
             raise self.backend.fault(f"gave a library that does not load: {error}") from error
-        assert address is not None
         dims = tuple(dim.name for dim in program.dims)
         return NativeBuild(address, plain_variant(program.variant), dims, covered_operands(program))
 

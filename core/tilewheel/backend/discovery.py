@@ -180,7 +180,11 @@ class Backend:
             result = getattr(self._manager.hook, hook)(**arguments)
         except Error:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            program, target = arguments.get("program"), arguments.get("target")
+            if isinstance(error, RecursionError) and isinstance(program, Program) and isinstance(target, Target):
+                limit = "ran out of stack on this kernel, whose values depend on each other too deeply"
+                raise target.refusal(limit, program.location, "loop with `range` where it unrolls") from error
             raise self.fault(f"failed in {hook}: {type(error).__name__}: {error}") from error
         self._expect(hook, [result], *types)
         return result

@@ -15,8 +15,8 @@ from tilewheel.compiler.jobs import Progress, quiet, run_all
 from tilewheel.compiler.toolchain import Blame, Unit, find_toolchain
 from tilewheel.errors import ConfigError
 
-TABLES = "tw_tables"
-"""The array, ended by NULL, through which a library gives its kernel tables."""
+FIRST_TABLE = "tw_first_table"
+"""The function through which a library without the call path gives its kernel's table."""
 
 _BACKEND_HEADER = Path(tilewheel.backend.__file__).with_name("include") / "tilewheel_backend.h"
 _CALL_PATH = Path(tilewheel.call.__file__).with_name("native")
@@ -107,15 +107,16 @@ def _blob_source(name: str, data: bytes) -> Source:
 
 
 def _tables_unit(parts: Sequence[Part], *, is_exported: bool) -> Unit:
-    # An extension reads its own array, which if exported could resolve to that of a library loaded globally.
-    visibility = "default" if is_exported else "hidden"
+    # The array stays hidden, or it could resolve to that of a library loaded globally.
+    export = f'__attribute__((visibility("default"))) const void* {FIRST_TABLE}(void) {{ return tw_tables[0]; }}'
     lines = (
         f'#include "{_BACKEND_HEADER.name}"',
         # Hidden, so that a table which no source defines fails the link and not the import.
         *(f'extern __attribute__((visibility("hidden"))) const tw_kernel_table {part.symbol};' for part in parts),
-        f'__attribute__((visibility("{visibility}"))) const tw_kernel_table* const {TABLES}[] = {{',
+        '__attribute__((visibility("hidden"))) const tw_kernel_table* const tw_tables[] = {',
         *(f"  &{part.symbol}," for part in parts),
         "  NULL};",
+        *[export] * is_exported,
     )
     return Unit("tables.c", {"tables.c": "\n".join(lines) + "\n", **_texts([_BACKEND_HEADER])}, (), _blame_core)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewheel.errors import KernelError, Location
-from tilewheel.frontend.source import find_source
+from tilewheel.frontend.source import parse
 from tilewheel.ir import Dim, DType, Mode, TensorType, dims_in
 from tilewheel.language.kernel import Kernel
 from tilewheel.language.signature import OneOf, Parameter, Signature, Written
@@ -21,7 +21,8 @@ _FORMS = "annotate it as in `x: f32[M, N]`, `out: Out[f32[M, N]]` or `eps: f32 =
 
 def read_signature(kernel: Kernel) -> Signature:
     function = kernel.function
-    file, node = find_source(function)
+    file = parse(function.__code__.co_filename, kernel.source_lines)
+    node = file.definition(function)
     here = file.locate(node)
     if isinstance(node, ast.Lambda):
         raise KernelError("a lambda cannot be a kernel", here, "use `def`, and annotate its parameters")

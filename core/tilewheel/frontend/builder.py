@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from tilewheel.errors import KernelError, Location
+from tilewheel.frontend.limits import Budget
 from tilewheel.ir import (
     OPS,
     Axis,
@@ -51,6 +52,7 @@ class Scope:
 class Builder:
     def __init__(self, location: Location) -> None:
         self.location = location
+        self.budget = Budget()
         self.prelude = Scope()
         self.scopes = [Scope()]
         self.uniform: set[Value] = set()

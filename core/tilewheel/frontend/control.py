@@ -68,7 +68,9 @@ class Control:
         self.builder = values.builder
 
     def _operands(self, thing: object) -> list[Operand]:
-        return [self.values.operand(leaf) for leaf in _leaves(thing)]
+        operands = [self.values.operand(leaf) for leaf in _leaves(thing)]
+        self.builder.budget.spend(max(len(operands) - 1, 0))
+        return operands
 
     def _type(self, *operands: Operand) -> _Type:
         axes = ordered(axis for operand in operands if isinstance(operand, Value) for axis in operand.axes)
@@ -157,6 +159,7 @@ class Control:
         def merge(name: str, *sides: object) -> object:
             if sides[0] is sides[1]:
                 return sides[0]
+            self.builder.budget.spend()
             if is_select:
                 christen(result := self.values.where(condition, *sides), name)
                 return result
@@ -171,12 +174,10 @@ class Control:
             merges.append(Merge(self.builder.variable(name, type.dtype, type.axes), *arms))
             return merges[-1].result
 
-        merged: Names = {}
-        for name in {**left, **right}:
-            sides = [arm.get(name, _one_armed(name)) for arm in (left, right)]
-            if sides[0] is sides[1]:
-                merged[name] = sides[0]
-            elif _are_alike(*sides):
+        merged = {**left, **right}
+        for name in [name for name in merged if name not in left or name not in right or left[name] is not right[name]]:
+            sides = [arm[name] if name in arm else _one_armed(name) for arm in (left, right)]
+            if _are_alike(*sides):
                 pairs = zip(*map(_leaves, sides), strict=True)
                 merged[name] = _with_leaves(sides[0], iter([merge(name, *pair) for pair in pairs]))
             else:

@@ -18,15 +18,12 @@ from tilewheel.errors import Error, KernelError
 from tilewheel.frontend.control import Control
 from tilewheel.frontend.frames import Frame, Function, Unavailable
 from tilewheel.frontend.library import Library, Method, RangeOf, Text
+from tilewheel.frontend.limits import MAX_UNROLL, too_many_to_unroll
 from tilewheel.frontend.source import FunctionNode
 from tilewheel.frontend.values import NotConstant, Values, describe, is_numeric
 from tilewheel.frontend.views import WHOLE, Cell, MemoryView, View
 from tilewheel.ir import Axis, Derived, Dim, DType, TypedNumber, Value
 from tilewheel.language import Intrinsic, Kernel, OneOf, subgroup
-
-MAX_STEPS = 200_000
-"""The expressions and statements that one variant may evaluate, with helpers inlined and loops unrolled."""
-MAX_UNROLL = 4096
 
 OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
@@ -35,6 +32,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     **{ast.USub: "neg", ast.Invert: "not", ast.MatMult: "dot"},
 }
 _EXTENT_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//"}
+_MOST_TERMS = 64
 _ON_OBJECTS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     **{ast.Add: operator.add, ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_},
     **{ast.IsNot: operator.is_not, ast.In: lambda x, xs: x in xs, ast.NotIn: lambda x, xs: x not in xs},
@@ -67,10 +65,11 @@ class Expressions(abc.ABC):
         self.library = Library(values, lambda function, *args: self.call(function, args, {}))
         self.frame = frame
         self._dtypes = dtypes
-        self._steps = 0
 
     @abc.abstractmethod
-    def inline(self, function: Function, args: Sequence[object], keywords: dict[str, object]) -> object: ...
+    def inline(
+        self, callee: Function | FunctionType, args: Sequence[object], keywords: dict[str, object]
+    ) -> object: ...
 
     @abc.abstractmethod
     def assign(self, target: ast.expr, value: object) -> None: ...
@@ -80,13 +79,8 @@ class Expressions(abc.ABC):
         """Nodes made inside are placed at `node`, and so is an error that has no place yet."""
         outer, here = self.builder.location, self.frame.file.locate(node, self.frame.caller)
         self.builder.location = here
-        self._steps += 1
         try:
-            if self._steps > MAX_STEPS:
-                raise KernelError(
-                    f"inlining and unrolling take this kernel past the limit of {MAX_STEPS} steps",
-                    hint="loop with `range` rather than over tuples, or split the kernel",
-                )
+            self.builder.budget.spend()
             yield
         except Error as error:
             error.location = error.location or here
@@ -96,7 +90,10 @@ class Expressions(abc.ABC):
 
     def evaluate(self, node: ast.expr) -> object:
         with self.at(node):
-            return self.admit(self._evaluate(node))
+            result = self.admit(self._evaluate(node))
+            if isinstance(result, tuple | str | bytes) and not isinstance(node, ast.Name | ast.Attribute):
+                self.builder.budget.hold(result)
+            return result
 
     def admit(self, thing: object) -> object:
         """A Python object as kernels see it."""
@@ -166,7 +163,8 @@ class Expressions(abc.ABC):
     def unrolled(self, thing: object) -> list[object]:
         items = self.library.items(thing)
         if items[MAX_UNROLL:]:
-            raise KernelError(f"this would unroll past the limit of {MAX_UNROLL} steps", hint="loop with `range`")
+            raise too_many_to_unroll()
+        self.builder.budget.spend(len(items) // 8)
         return [self.admit(item) for item in items]
 
     def _spread(self, nodes: list[ast.expr]) -> Iterator[object]:
@@ -229,6 +227,8 @@ class Expressions(abc.ABC):
         if type(op) in _ON_OBJECTS and (name is None or not any(map(_is_computed, (left, right)))):
             if not isinstance(op, ast.Is | ast.IsNot | ast.Add):
                 left, right = (self.constant(side, "each side of this test") for side in (left, right))
+            if isinstance(right, range) and not isinstance(left, int):
+                self.builder.budget.hold(right)
             return _at_build_time(_ON_OBJECTS[type(op)], left, right)
         assert name is not None
         if name == "dot":
@@ -236,7 +236,7 @@ class Expressions(abc.ABC):
         if isinstance(left, Dim | Derived) or isinstance(right, Dim | Derived):
             # It stays symbolic, since it may yet name an axis.
             sides = [side for side in (left, right) if isinstance(side, Dim | Derived) or type(side) is int]
-            if name in _EXTENT_SYMBOLS and len(sides) == 2:
+            if name in _EXTENT_SYMBOLS and len(sides) == 2 and sum(map(_terms, sides)) <= _MOST_TERMS:
                 return Derived(_EXTENT_SYMBOLS[name], *sides)
         if isinstance(op, ast.Gt | ast.GtE):
             left, right = right, left
@@ -315,7 +315,7 @@ class Expressions(abc.ABC):
         if isinstance(callee, MethodType):
             return self.call(callee.__func__, [callee.__self__, *args], keywords)
         if isinstance(callee, FunctionType | Function):
-            return self.inline(callee if isinstance(callee, Function) else Function.of(callee), args, keywords)
+            return self.inline(callee, args, keywords)
         if isinstance(callee, Intrinsic):
             bound = bind(callee.__name__, inspect.signature(callee), args, keywords)
             return self.library.intrinsic(callee.__name__, bound.args, bound.kwargs)
@@ -334,7 +334,13 @@ class Expressions(abc.ABC):
             raise KernelError(f"{describe(callee)} cannot be called", hint="to read an operand, use [...]")
         role = f"an argument of {describe(callee)}"
         constants = {name: self.constant(value, role) for name, value in keywords.items()}
-        return _at_build_time(functools.partial(callee, *self.constant(tuple(args), role), **constants))
+        positional = self.constant(tuple(args), role)
+        self.builder.budget.hold(tuple(arg for arg in positional if isinstance(arg, range)))
+        return _at_build_time(functools.partial(callee, *positional, **constants))
+
+
+def _terms(extent: object) -> int:
+    return _terms(extent.left) + _terms(extent.right) if isinstance(extent, Derived) else 1
 
 
 def _is_computed(thing: object) -> bool:
@@ -357,5 +363,5 @@ def _at_build_time(function: Callable[..., Any], *args: object) -> Any:
         return function(*args)
     except Error:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise KernelError(f"{type(error).__name__} at build time: {error}") from None

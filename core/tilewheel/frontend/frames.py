@@ -6,14 +6,15 @@ import ast
 import builtins
 import contextlib
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 from tilewheel import language
 from tilewheel.errors import KernelError, Location
-from tilewheel.frontend.source import FunctionNode, SourceFile, find_source
+from tilewheel.frontend.source import FunctionNode, SourceFile, parse
+from tilewheel.language.kernel import source_lines
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,49 @@ class Function:
     def __repr__(self) -> str:
         return self.node.name if isinstance(self.node, ast.FunctionDef) else "lambda"
 
-    @staticmethod
-    def of(function: FunctionType) -> Function:
-        file, node = find_source(function)
-        outer = dict(function.__globals__)
+
+class Definitions:
+    """The Python functions that one trace of a kernel inlines. Each of them, and each file, is read once."""
+
+    def __init__(self, kernel: language.Kernel) -> None:
+        self._kernel = kernel
+        path = kernel.function.__code__.co_filename
+        self._files = {path: parse(path, kernel.source_lines)}
+        self._functions: dict[FunctionType, Function] = {}
+
+    def of(self, function: FunctionType) -> Function:
+        if function not in self._functions:
+            path = function.__code__.co_filename
+            if path not in self._files:
+                self._files[path] = parse(path, source_lines(function))
+            file, outer = self._files[path], _Surroundings(function, self._kernel)
+            defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
+            self._functions[function] = Function(file.definition(function), file, outer, *defaults, function)
+        return self._functions[function]
+
+
+class _Surroundings(Mapping[str, Any]):
+    """What Python itself can see from a function: its closure and its module."""
+
+    def __init__(self, function: FunctionType, kernel: language.Kernel) -> None:
+        self._kernel = kernel
+        self._globals = function.__globals__
+        self._closure: dict[str, Any] = {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # an empty cell
-                outer[name] = cell.cell_contents
-        return Function(node, file, outer, function.__defaults__ or (), function.__kwdefaults__ or {}, function)
+                self._closure[name] = cell.cell_contents
+
+    def __getitem__(self, name: str) -> Any:
+        return self._closure[name] if name in self._closure else self._kernel.read_global(self._globals, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._closure or name in self._globals
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self._globals, **self._closure})
+
+    def __len__(self) -> int:
+        return len({**self._globals, **self._closure})
 
 
 def assigned_names(statements: list[ast.stmt]) -> list[str]:

@@ -11,11 +11,10 @@ from typing import Any
 
 from tilewheel import ir
 from tilewheel.errors import KernelError
+from tilewheel.frontend.limits import MAX_SHARED_BYTES, MAX_STEPS
 from tilewheel.frontend.values import NotConstant, Values, describe, is_numeric
 from tilewheel.frontend.views import Cell, MemoryView, SinkView, SourceView
 from tilewheel.ir import Axis, DType, Value, i32, i64
-
-MAX_SHARED_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -273,7 +272,7 @@ class Library:
         scalars = [self.scalar(thing, f"an argument of {op[:3]}()", hint) for thing in _spread(things)]
         if not scalars:
             raise KernelError(f"{op[:3]}() needs a value")
-        return functools.reduce(functools.partial(self.values.elementwise, op), scalars)
+        return self._fold(op, scalars)
 
     def call_min(self, *things: object) -> object:
         return self._extreme("minimum", things)
@@ -284,7 +283,11 @@ class Library:
     def call_sum(self, things: object, start: object = 0) -> object:
         if is_numeric(things):
             raise KernelError("sum() adds up a tuple", hint="for a tile write x.sum(axis)")
-        return functools.reduce(functools.partial(self.values.elementwise, "add"), self.items(things), start)
+        return self._fold("add", [start, *self.items(things)[: MAX_STEPS + 1]])
+
+    def _fold(self, op: str, things: Sequence[object]) -> object:
+        self.builder.budget.spend(len(things) - 1)
+        return functools.reduce(functools.partial(self.values.elementwise, op), things)
 
     def items(self, thing: object) -> Sequence[object]:
         """What a loop over `thing` yields, at build time."""
@@ -304,9 +307,11 @@ class Library:
         thing = self.values.static(thing)
         if isinstance(thing, Value | Axis):
             return Field(self.values.value(thing), spec)
+        if re.search(r"\d{5}", spec):
+            raise KernelError(f"the format `:{spec}` is too wide", hint="use a width and a precision under 10000")
         try:
             return format(thing, spec)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise KernelError(f"cannot format {describe(thing)}: {error}") from None
 
     def call_print(self, *things: object, sep: str = " ") -> None:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
-import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
 from tilewheel.errors import KernelError, Location
-
-MAX_SOURCE_BYTES = 1 << 20
+from tilewheel.frontend.limits import check_source_size
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 
@@ -25,46 +23,50 @@ class SourceFile:
     """By first line, which for a decorated function is its first decorator's."""
 
     def locate(self, node: ast.stmt | ast.expr | ast.arg, caller: Location | None = None) -> Location:
-        text = self.lines[node.lineno - 1].rstrip()
-        end = node.end_col_offset if node.end_lineno == node.lineno else None
-        # The parser counts UTF-8 bytes.
-        column, end_column = (len(text.encode()[:offset].decode()) for offset in (node.col_offset, end))
-        return Location(self.path, node.lineno, column, end_column, text, caller)
+        text = self.lines[node.lineno - 1]
+        column, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
+        if not text.isascii():
+            # The parser counts UTF-8 bytes.
+            column, end = (len(text.encode()[:offset].decode()) for offset in (column, end))
+        return Location(self.path, node.lineno, column, len(text) if end is None else end, text, caller)
+
+    def definition(self, function: FunctionType) -> FunctionNode:
+        code = function.__code__
+        found = [node for node in self.functions.get(code.co_firstlineno, ()) if _could_be(node, code)]
+        if not found:
+            raise KernelError(
+                f"the source of `{function.__name__}` cannot be found in {self.path}",
+                hint="define it with a plain `def` or `lambda`, in a file or in a notebook cell with no %%time",
+            )
+        if len(found) > 1:
+            found = [node for node in found if _holds(node, code)] or found
+            if len({ast.dump(node) for node in found}) > 1:
+                hint = "put each on a line of its own"
+                raise KernelError("several lambdas on this line look alike", self.locate(found[0]), hint)
+        return found[0]
+
+
+def parse(path: str, lines: Sequence[str]) -> SourceFile:
+    return _parse(path, tuple(lines))
 
 
 @functools.lru_cache(maxsize=64)
 def _parse(path: str, lines: tuple[str, ...]) -> SourceFile:
     text = "".join(lines)
-    if len(text) > MAX_SOURCE_BYTES:
-        raise KernelError(f"{path} is over the limit of {MAX_SOURCE_BYTES} bytes", hint="split it into several files")
+    check_source_size(path, len(text.encode(errors="replace")))
     try:
         tree = ast.parse(text, path)
-    except SyntaxError as error:
+    except (SyntaxError, ValueError) as error:
         raise KernelError(f"{path} has changed since it was imported: {error}", hint="import it again") from None
+    except RecursionError:
+        hint = "name parts of it in variables"
+        raise KernelError("an expression in this file nests too deeply", Location(path, 1, 0, 0, ""), hint) from None
     functions: dict[int, list[FunctionNode]] = {}
     for node in ast.walk(tree):
         if isinstance(node, FunctionNode):
             first = (getattr(node, "decorator_list", None) or [node])[0]
             functions.setdefault(first.lineno, []).append(node)
-    return SourceFile(path, lines, functions)
-
-
-def find_source(function: FunctionType) -> tuple[SourceFile, FunctionNode]:
-    code = function.__code__
-    linecache.checkcache(code.co_filename)
-    file = _parse(code.co_filename, tuple(linecache.getlines(code.co_filename, function.__globals__)))
-    found = [node for node in file.functions.get(code.co_firstlineno, ()) if _could_be(node, code)]
-    found = [node for node in found if _holds(node, code)] or found
-    if not found:
-        raise KernelError(
-            f"the source of `{function.__name__}` cannot be found in {code.co_filename}",
-            hint="define it with a plain `def` or `lambda`, in a file or a notebook cell",
-        )
-    if len({ast.dump(node) for node in found}) > 1:
-        raise KernelError(
-            "several lambdas on this line look alike", file.locate(found[0]), "put each on a line of its own"
-        )
-    return file, found[0]
+    return SourceFile(path, tuple(line.rstrip() for line in lines), functions)
 
 
 def _could_be(node: FunctionNode, code: CodeType) -> bool:

@@ -12,14 +12,13 @@ from tilewheel import ir
 from tilewheel.errors import KernelError
 from tilewheel.frontend.builder import Scope, christen, outside_grid
 from tilewheel.frontend.control import CONDITION, Names
-from tilewheel.frontend.expressions import MAX_UNROLL, OPERATORS, Expressions, bind, unsupported
-from tilewheel.frontend.frames import Frame, Function, Unavailable, assigned_names, may_return
+from tilewheel.frontend.expressions import OPERATORS, Expressions, bind, unsupported
+from tilewheel.frontend.frames import Definitions, Frame, Function, Unavailable, assigned_names, may_return
 from tilewheel.frontend.library import GridOf, RangeOf, ThreadsOf, TilesOf
+from tilewheel.frontend.limits import MAX_INLINING_DEPTH, MAX_UNROLL, too_many_to_unroll
 from tilewheel.frontend.values import NotConstant, Values, describe
 from tilewheel.frontend.views import MemoryView, View
 from tilewheel.language import OneOf
-
-MAX_INLINING_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,13 @@ class Returned:
 
 
 class Statements(Expressions):
-    def __init__(self, values: Values, dtypes: dict[OneOf, ir.DType], frame: Frame) -> None:
+    def __init__(self, values: Values, dtypes: dict[OneOf, ir.DType], frame: Frame, definitions: Definitions) -> None:
         super().__init__(values, dtypes, frame)
+        self._definitions = definitions
         self._active: list[tuple[object, ...]] = []
 
-    def inline(self, function: Function, args: Sequence[object], keywords: dict[str, object]) -> object:
+    def inline(self, callee: Function | FunctionType, args: Sequence[object], keywords: dict[str, object]) -> object:
+        function = callee if isinstance(callee, Function) else self._definitions.of(callee)
         bound = bind(f"`{function}`", _signature(function), args, keywords)
         bound.apply_defaults()
         # A helper may run inside itself on behalf of another callback, which is no recursion.
@@ -239,7 +240,7 @@ class Statements(Expressions):
                 if not self.constant(test(), "the condition of a loop whose body needs constants"):
                     return
                 self._body(node)
-            raise KernelError(f"this would unroll past the limit of {MAX_UNROLL} steps", hint="loop with `range`")
+            raise too_many_to_unroll()
 
     def _threads(self, node: ast.For, over: ThreadsOf) -> None:
         counter = self.builder.variable(node.target.id if isinstance(node.target, ast.Name) else "t", ir.i32)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewheel.errors import KernelError
 from tilewheel.frontend.builder import Builder
+from tilewheel.frontend.limits import MAX_LITERAL_BITS
 from tilewheel.ir import (
     MAX_EXTENT,
     OPS,
@@ -45,8 +46,6 @@ from tilewheel.ir import (
 Operand = Value | Number
 """A value, or a literal that has not yet taken a dtype."""
 
-MAX_LITERAL_BITS = 4096
-
 _ON_LITERALS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "neg", "abs")},
     **{name: getattr(operator, name) for name in ("xor", "eq", "ne", "lt", "le")},
@@ -72,7 +71,10 @@ def describe(thing: object) -> str:
         return f"`{thing.name}`, {kind}" if thing.name else kind
     if isinstance(thing, Axis):
         return f"the tile `{thing.name}`"
-    text = getattr(thing, "__name__", None) or repr(thing)
+    try:
+        text = str(getattr(thing, "__name__", None) or repr(thing))
+    except ValueError:  # Python prints no integer of thousands of digits.
+        return f"a huge {type(thing).__name__}"
     return f"`{text}`" if len(text) <= 60 else f"a {type(thing).__name__}"
 
 
@@ -242,6 +244,7 @@ class Values:
         if dtype.is_float and not (is_whole and not isinstance(exponent, Value) and 0 <= exponent <= 4):
             return None
         square = self.typed(base, dtype)
+        self.builder.budget.spend(4 * dtype.bits if isinstance(exponent, Value) else int(exponent).bit_length())
         result = self.builder.broadcast(self.typed(1, dtype), square.axes)
         if isinstance(exponent, Value):
             for bit in range(dtype.bits):
@@ -355,7 +358,8 @@ def _fold(op: str, literals: list[Number]) -> Number:
         return 0
     if is_whole and op in ("pow", "shl", "mul"):
         left, right = (int(literal) for literal in literals)
-        bits = {"pow": (left.bit_length() - 1) * right, "shl": right, "mul": left.bit_length() + right.bit_length()}
+        top = max(left.bit_length() - 1, 0)
+        bits = {"pow": top * right, "shl": top + right, "mul": top + right.bit_length()}
         if bits[op] > MAX_LITERAL_BITS:
             raise KernelError(f"this literal has over {MAX_LITERAL_BITS} bits", hint="no dtype has more than 64")
     try:

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import functools
 import inspect
+import linecache
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from tilewheel.errors import KernelError
+from tilewheel.ir import Dim, DType
+from tilewheel.language.intrinsics import Intrinsic
+from tilewheel.language.signature import OneOf, Signature
 
-if TYPE_CHECKING:
-    from tilewheel.language.signature import Signature
+
+def source_lines(function: FunctionType) -> list[str]:
+    """Of the file or the notebook cell that holds the function, as it is now."""
+    linecache.checkcache(function.__code__.co_filename)
+    return linecache.getlines(function.__code__.co_filename, function.__globals__)
 
 
 class Kernel:
-    """A kernel's source. Calling it compiles it for the arguments' device, on first use."""
+    """A kernel's source. Calling it compiles it for the arguments' device, on first use.
+
+    It is compiled again once a helper or a constant that it uses has been assigned anew.
+    """
 
     __name__: str
 
@@ -24,6 +34,10 @@ class Kernel:
         self.backward = backward
         self.scope = scope
         """The local names where it was defined, which its annotations may use."""
+        self.source_lines = source_lines(function)
+        """Kept from its definition, since the file may be edited before the first call."""
+        self._declared = {name: value for name, value in function.__globals__.items() if type(value) in (Dim, OneOf)}
+        self._followed: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         functools.update_wrapper(self, function)
 
     def __repr__(self) -> str:
@@ -42,7 +56,22 @@ class Kernel:
 
         return compile_for_arguments(self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def read_global(self, scope: dict[str, Any], name: str) -> Any:
+        """What a name of some module means to this kernel, though a notebook or a script may assign it again."""
+        declared = self._declared.get(name) if scope is self.function.__globals__ else None
+        if declared is not None and declared in (*self.signature.dims, *self.signature.one_ofs.values()):
+            return declared
+        value = scope[name]
+        if not isinstance(value, Intrinsic | DType):
+            self._followed.setdefault((id(scope), name), (scope, name, value))
+        return value
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for scope, name, value in tuple(self._followed.values()):
+            if scope.get(name, value) is not value:
+                self._followed = {}
+                vars(self).pop("_compiled", None)
+                break
         return self._compiled(*args, **kwargs)
 
 
