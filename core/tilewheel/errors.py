@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeVar
+
+ErrorT = TypeVar("ErrorT", bound="Error")
 
 _CONTEXT = 160
 """The characters shown on each side of a place in a very long line."""
@@ -39,6 +42,11 @@ class Error(Exception):
         self.message = message
         self.location = location
         self.hint = hint
+
+    def placed(self: ErrorT, location: Location | None) -> ErrorT:
+        """This error, at `location` unless it has a place already."""
+        self.location = self.location or location
+        return self
 
     def __str__(self) -> str:
         lines = [self.message]

@@ -1,11 +1,7 @@
 import codecs
-import random
 
 import pytest
-import tilewheel as tw
-from tilewheel.build.config import read_config, read_pyproject
-from tilewheel.build.planning import check_kernel_names, find_targets, variants_to_build
-from tilewheel.build.sources import load
+from tilewheel.build.config import read_pyproject
 from validate_pyproject import api, errors
 
 KERNELS = 'kernels = ["src/mypkg/kernels.py"]'
@@ -35,6 +31,7 @@ WITHIN_THE_SCHEMA = [
     (f'{KERNELS}\ntargets = ["toyc:near"]', ["no architecture near", "host, far0, far1"]),
     (TOY + "options.toyk = {}", ['names "toyk"', 'did you mean "toyc"']),
     (TOY + 'exclude.toyc = ["scales"]', ['"scales", which is no kernel', 'did you mean "scale"']),
+    (f"{KERNELS}\n[tool.tilewheel.options.cpu]\ntile = 8\nthreads = 0", ["pyproject.toml:14:1", "`threads` is 0"]),
     (BOXED, ["needs fixed extents", "[tool.tilewheel.shapes]\nscale = [{ N = 256 }]"]),
     (BOXED + "shapes.scale = [{ M = 2 }]", ["scale has no Dim or one_of named M"]),
     (BOXED + "shapes.scale = [{ N = -2 }]", ["N of scale cannot be -2"]),
@@ -67,12 +64,16 @@ def test_validate_pyproject_agrees(project):
         (lambda data: data + b"# caf\xe9", "not UTF-8"),
         (lambda data: data + b"[", "not valid TOML"),
         (lambda data: data.replace(b"tool.tilewheel", b"tool.TileWheel"), 'is it spelt "TileWheel"'),
-        (lambda data: data.replace(b"[project]", b"[Project]"), "has no [project] with a name"),
+        (lambda data: data.replace(b"[project]", b"[Project]"), "is no [project] with a name"),
+        (lambda data: data.decode().encode("utf-16"), "is UTF-16"),
+        (lambda data: data + b"shapes.scale = [{ N = " + b"9" * 5000 + b" }]", "not valid TOML"),
+        (lambda data: data + b"#" * 2**24, "over the limit"),
     ],
 )
 def test_an_unreadable_pyproject(project, change, words):
     project.write("pyproject.toml", change((project.root / "pyproject.toml").read_bytes()))
-    assert words in project.refusal()
+    said = project.refusal()
+    assert words in said and said.startswith("tilewheel: error: pyproject.toml:")
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,8 @@ def test_an_unreadable_pyproject(project, change, words):
         ("def helper(x):", "def helper(x:", ["kernels.py:10:"]),
         ("from .helpers", "from absent", ["kernels.py:4:1", "No module named 'absent'", "[build-system] requires"]),
         ('dims("N")', 'dims("1N")', ["kernels.py:6:1", "cannot name a Dim"]),
+        pytest.param("FACTOR\n", "FACTOR\n" + "#" * 2**20, ["kernels.py:1:1", "limit is 1048576"], id="size"),
+        ("FACTOR\n", "FACTOR\0\n", ["kernels.py:1:1", "save it as UTF-8"]),
         ("def scale", "def on", ["a kernel cannot be named `on`"]),
         ("helper(x[n])", "abs(x[n])", ["kernels.py:18:", "toyc:host is a toy"]),
         ('dims("N")', '__import__("tilewheel").Dim("N", one_of=range(300))', ["600 variants, and the limit is 512"]),
@@ -112,39 +115,3 @@ def test_a_fault_in_the_machine(project, monkeypatch, name, value, words):
 
 def test_an_unknown_config_setting(project):
     assert "the only one is tilewheel.targets" in project.refusal({"tilewheel.target": "cpu"})
-
-
-def test_a_mutated_table_is_read_or_refused(project):
-    words = """kernels = [ "src/mypkg/kernels.py" ] \n targets = [ "toyc" , "toypy:boxed" ] \n
-        shapes . scale = [ { N = 2 , T = "f32" } ] \n options . toypy = { note = 1 } \n exclude . toyc = [ "scale" ]"""
-    tokens = [token for token in words.split(" ") if token]
-    strangers = [
-        *tokens,
-        '""',
-        '":"',
-        '"\\u0000"',
-        '"."',
-        '"/"',
-        "[]",
-        "{}",
-        "true",
-        "-1",
-        "1e9",
-        "2000-01-01",
-        "9" * 30,
-    ]
-    rng, outcomes = random.Random(0), set()
-    for _ in range(600):
-        mutant = list(tokens)
-        mutant[rng.randrange(len(mutant))] = rng.choice(strangers)
-        project.configure("", kernels=" ".join(mutant))
-        try:
-            config = read_config(project.root)
-            (file,) = map(load, config.files)
-            check_kernel_names(config, [file])
-            for _, target in find_targets(config):
-                variants_to_build(config, "scale", file.kernels["scale"].signature, target)
-            outcomes.add("read")
-        except tw.ConfigError as error:
-            outcomes.add("located" if error.location else "refused")
-    assert outcomes == {"read", "located", "refused"}

@@ -137,7 +137,7 @@ def test_a_bad_tuning_file_is_named(project, text, cause):
 
 
 def test_tune_shows_the_shapes_to_add(project, command):
-    assert "scale = [{ N = 1024 }]" in command("tune", project.root, status=1)
+    assert "scale = [{ N = 256 }]" in command("tune", project.root, status=1)
 
 
 def test_inspect_lists_a_wheel(project, command):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tilewheel.backend import Options, Target
 from tilewheel.backend.discovery import backends, split_target, suggestion
+from tilewheel.build.documents import Document
 from tilewheel.build.sources import KernelFile, kernel_file
 from tilewheel.errors import ConfigError, Location
 from tilewheel.ir import DTYPES, DType
@@ -43,15 +43,15 @@ def default_targets() -> list[str]:
 @dataclass(frozen=True)
 class Config:
     root: Path
-    text: str
+    document: Document
     name: str
     files: tuple[KernelFile, ...]
     targets: tuple[str, ...]
     targets_overridden: bool
-    shapes: Mapping[str, list[Variant]]
-    options: Mapping[str, Options]
-    exclude: Mapping[str, list[str]]
-    scikit_build: Mapping[str, Any]
+    shapes: Mapping[str, list[Variant]] = field(default_factory=dict)
+    options: Mapping[str, Options] = field(default_factory=dict)
+    exclude: Mapping[str, list[str]] = field(default_factory=dict)
+    scikit_build: Mapping[str, Any] = field(default_factory=dict)
 
     def options_for(self, target: Target) -> Options:
         return {**self.options.get(target.backend, {}), **self.options.get(str(target).lower(), {})}
@@ -67,114 +67,134 @@ class Config:
         tops = [file.root / file.module.partition(".")[0] if "." in file.module else file.path for file in self.files]
         return list(dict.fromkeys(path.relative_to(self.root).as_posix() for path in (*tops, *found)))
 
-    def locate(self, word: str) -> Location | None:
-        return _locate(self.text, word)
+    def locate(self, *keys: str) -> Location:
+        return _locate(self.document, *keys)
 
 
 def read_config(root: Path, settings: Settings | None = None) -> Config:
-    text, document = read_pyproject(root)
-    tools = document.get("tool", {})
+    document, tables = read_pyproject(root)
+    tools = tables.get("tool", {})
     if not isinstance(tools, dict) or "tilewheel" not in tools:
         close = suggestion("tilewheel", tools if isinstance(tools, dict) else ()).replace("did you mean", "is it spelt")
         raise ConfigError(
-            "pyproject.toml has no [tool.tilewheel]",
-            hint=f'{close}Add these lines:\n\n[tool.tilewheel]\nkernels = ["src/mypkg/kernels.py"]',
+            "there is no [tool.tilewheel]",
+            document.find("tool"),
+            f'{close}Add these lines:\n\n[tool.tilewheel]\nkernels = ["src/mypkg/kernels.py"]',
         )
-    project = document.get("project")
+    project = tables.get("project")
     if not isinstance(project, dict) or not isinstance(project.get("name"), str):
-        raise ConfigError(
-            "pyproject.toml has no [project] with a name", hint='add [project], name = "mypkg" and a version'
-        )
-    table, form = tools["tilewheel"], schema()
-    _check(table, form, ("tool", "tilewheel"), text)
+        hint = 'add [project], name = "mypkg" and a version'
+        raise ConfigError("there is no [project] with a name", document.find("project"), hint)
+    table = tools["tilewheel"]
+    _check(table, schema(), (), document)
     listed = table.get("targets", default_targets())
     override = _target_override(settings or {})
     targets = tuple(override or listed)
     known = {*backends(), *(split_target(target)[0] for target in (*listed, *targets))}
     return Config(
         root=root,
-        text=text,
+        document=document,
         name=project["name"],
-        files=tuple(dict.fromkeys(_kernel_file(root, name, text) for name in table["kernels"])),
+        files=tuple(dict.fromkeys(_kernel_file(root, name, document) for name in dict.fromkeys(table["kernels"]))),
         targets=targets,
         targets_overridden=bool(override),
-        shapes={
-            kernel: [{name: fixed_value(value, _locate(text, kernel)) for name, value in e.items()} for e in entries]
-            for kernel, entries in table.get("shapes", {}).items()
-        },
-        options=_by_target(table, "options", known, text),
-        exclude=_by_target(table, "exclude", known, text),
+        shapes={kernel: _shapes(kernel, entries, document) for kernel, entries in table.get("shapes", {}).items()},
+        options=_by_target(table, "options", known, document),
+        exclude=_by_target(table, "exclude", known, document),
         scikit_build=tools.get("scikit-build", {}),
     )
 
 
-def read_pyproject(root: Path) -> tuple[str, dict[str, Any]]:
-    data = (root / "pyproject.toml").read_bytes()
-    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+def config_for_file(path: Path, targets: Sequence[str] = ()) -> Config:
+    """That of the project which lists the kernel file, narrowed to it, or else the defaults."""
+    if not path.is_file():
+        raise ConfigError(f"the kernel file {path} does not exist")
+    path = Path(os.path.abspath(path))
+    root = next((folder for folder in path.parents if (folder / "pyproject.toml").is_file()), None)
+    if root and isinstance(tools := read_pyproject(root)[1].get("tool"), dict) and "tilewheel" in tools:
+        config = read_config(root, {_TARGETS_SETTING: list(targets)})
+        if listed := tuple(file for file in config.files if file.path == path):
+            return replace(config, files=listed)
+    file = kernel_file(path)
+    return Config(file.root, Document("", ""), file.module, (file,), tuple(targets or default_targets()), True)
+
+
+def read_pyproject(root: Path) -> tuple[Document, dict[str, Any]]:
+    document = Document.read(root / "pyproject.toml")
+    if document.text.startswith("\ufeff"):
         raise ConfigError(
-            "pyproject.toml starts with a byte order mark (BOM), which TOML readers such as pip's refuse",
-            hint='save it as "UTF-8", not "UTF-8 with BOM" or UTF-16',
+            "this file starts with a byte order mark (BOM), which TOML readers such as pip's refuse",
+            document.at(0),
+            'save it as "UTF-8", not "UTF-8 with BOM"',
         )
     try:
-        return data.decode(), tomllib.loads(data.decode())
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"pyproject.toml is not UTF-8: {error}", hint="save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"pyproject.toml is not valid TOML: {error}") from error
+        return document, tomllib.loads(document.text)
+    except (ValueError, RecursionError) as error:
+        found = re.search(r" \(at line (\d+), column (\d+)\)$", str(error))
+        place = document.at_line(*map(int, found.groups())) if found else document.at(len(document.text.rstrip()))
+        raise ConfigError(f"this is not valid TOML: {str(error)[: found and found.start()]}", place) from error
 
 
-def fixed_value(value: int | str, location: Location | None = None) -> int | DType:
+def fixed_value(value: int | str) -> int | DType:
     """An extent, or the dtype that a string names."""
     if isinstance(value, int):
         return value
     dtypes = {dtype.name: dtype for dtype in DTYPES}
-    if value.lower() not in dtypes:
+    if value.strip().lower() not in dtypes:
         hint = f"{suggestion(value, dtypes)}Write an extent as a plain number, or one of {', '.join(dtypes)}"
-        raise ConfigError(f'"{value}" is no dtype', location, hint)
-    return dtypes[value.lower()]
+        raise ConfigError(f'"{value}" is no dtype', hint=hint)
+    return dtypes[value.strip().lower()]
 
 
-def _check(value: Any, form: Mapping[str, Any], path: tuple[str, ...], text: str) -> None:
+def _shapes(kernel: str, entries: list[dict[str, int | str]], document: Document) -> list[Variant]:
+    shapes: list[dict[str, int | DType]] = [{} for _ in entries]
+    for shape, entry in zip(shapes, entries, strict=True):
+        for name, value in entry.items():
+            try:
+                shape[name] = fixed_value(value)
+            except ConfigError as error:
+                raise error.placed(_locate(document, "shapes", kernel, name, str(value))) from None
+    return list(shapes)
+
+
+def _check(value: Any, form: Mapping[str, Any], path: tuple[str, ...], document: Document) -> None:
     """Holds `value` to the few keywords of JSON Schema that schema.json uses."""
-    where = ".".join(path)
+    where = ".".join(("tool", "tilewheel", *path))
 
-    def refusal(message: str, word: str, lead: str = "") -> ConfigError:
-        key = path[2] if len(path) > 2 else "kernels"
+    def refusal(message: str) -> ConfigError:
+        key = path[0] if path else "kernels"
         example = json.dumps(schema()["properties"][key]["examples"][0])
         as_toml = re.sub(r'"(\w+)": ', r"\1 = ", example)
-        return ConfigError(message, _locate(text, word), lead or f"for example, {key} = {as_toml}")
+        return ConfigError(message, _locate(document, *path), f"for example, {key} = {as_toml}")
 
     allowed = [_TYPES[name] for name in ([form["type"]] if isinstance(form["type"], str) else form["type"])]
     if type(value) not in allowed:
         wanted, found = " or ".join(_WORDS[kind] for kind in allowed), _WORDS.get(type(value), "a date or time")
-        raise refusal(f"{where} holds {found} where {wanted} belongs", path[-1])
+        raise refusal(f"{where} holds {found} where {wanted} belongs")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise refusal(f"{where} holds an integer of over 64 bits")
     if isinstance(value, list):
         if len(value) < form.get("minItems", 0):
-            raise refusal(f"{where} is empty", path[-1])
+            raise refusal(f"{where} is empty")
         for item in value:
-            _check(item, form["items"], path, text)
+            _check(item, form["items"], path, document)
     if isinstance(value, dict):
         named = form.get("properties", {})
         for key, item in value.items():
             inner = named.get(key, form.get("additionalProperties"))
             if inner is False:
                 keys = f"{suggestion(key, named)}Its keys are {', '.join(named)}"
-                raise refusal(f'[{where}] has no key "{key}"', key, keys)
+                raise ConfigError(f'[{where}] has no key "{key}"', _locate(document, *path, key), keys)
             if inner is not None:
-                _check(item, inner, (*path, key), text)
+                _check(item, inner, (*path, key), document)
         for key in form.get("required", ()):
             if key not in value:
-                raise refusal(f'[{where}] lacks the key "{key}"', path[-1])
+                raise refusal(f'[{where}] lacks the key "{key}"')
 
 
-def _locate(text: str, word: str) -> Location | None:
-    """The first place of `word` from the table's heading on. tomllib keeps no positions."""
-    lines = text.split("\n")
-    start = next((number for number, line in enumerate(lines) if re.match(r"\s*\[\s*tool\.tilewheel", line)), 0)
-    for number, line in enumerate(lines[start:], start + 1):
-        if not line.lstrip().startswith("#") and (found := re.search(rf"(?<![\w/]){re.escape(word)}(?![\w/])", line)):
-            return Location("pyproject.toml", number, found.start(), found.end(), line.rstrip())
-    return None
+def _locate(document: Document, *keys: str) -> Location:
+    heading = re.search(r"^[ \t]*\[[ \t]*tool\.tilewheel", document.text, re.MULTILINE)
+    return document.find("tilewheel", *keys, start=heading.start() if heading else 0)
 
 
 def _target_override(settings: Settings) -> list[str]:
@@ -185,27 +205,33 @@ def _target_override(settings: Settings) -> list[str]:
     return (given if isinstance(given, str) else ",".join(given)).replace(",", " ").split()
 
 
-def _by_target(table: Mapping[str, Any], key: str, known: set[str], text: str) -> dict[str, Any]:
-    for target in table.get(key, {}):
+def _by_target(table: Mapping[str, Any], key: str, known: set[str], document: Document) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for target, value in table.get(key, {}).items():
+        name, arch = split_target(target)
         # A table for a backend that is neither listed nor installed may serve an override, unless it is a typo.
-        name = split_target(target)[0]
         if name not in known and (close := suggestion(name, known)):
             message = f'tool.tilewheel.{key} names "{target}", which is no target here'
-            raise ConfigError(message, _locate(text, target), close.strip())
-    return {target.lower(): value for target, value in table.get(key, {}).items()}
+            raise ConfigError(message, _locate(document, key, target), close.strip())
+        spelt = f"{name}:{arch}" if arch else name
+        earlier = values.get(spelt, type(value)())
+        values[spelt] = earlier | value if isinstance(value, dict) else earlier + value
+    return values
 
 
-def _kernel_file(root: Path, name: str, text: str) -> KernelFile:
-    path, location = Path(os.path.normpath(root / name.replace("\\", "/"))), _locate(text, name)
+def _kernel_file(root: Path, name: str, document: Document) -> KernelFile:
+    def refusal(message: str, hint: str) -> ConfigError:
+        return ConfigError(message, _locate(document, "kernels", name), hint)
+
+    path = Path(os.path.normpath(root / name.replace("\\", "/")))
     if not path.is_relative_to(root):
-        raise ConfigError(f'the kernel file "{name}" is outside the project', location, "move it into the package")
+        raise refusal(f'the kernel file "{name}" is outside the project', "move it into the package")
     if not os.path.isfile(path):
         nearby = (found for depth in range(4) for found in root.glob("*/" * depth + "*.py"))
         close = suggestion(name, (found.relative_to(root).as_posix() for found in nearby))
-        hint = f"{close}Paths are relative to pyproject.toml"
-        raise ConfigError(f'the kernel file "{name}" does not exist', location, hint)
+        raise refusal(f'the kernel file "{name}" does not exist', f"{close}Paths are relative to pyproject.toml")
     file = kernel_file(path, root)
     if path.suffix != ".py" or path.stem == "__init__" or not all(map(str.isidentifier, file.module.split("."))):
         hint = "kernels go in a module of their own whose path Python can import, such as src/mypkg/kernels.py"
-        raise ConfigError(f'"{name}" cannot be a kernel file', location, hint)
+        raise refusal(f'"{name}" cannot be a kernel file', hint)
     return file

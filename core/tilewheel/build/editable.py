@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from tilewheel.build import generated
 from tilewheel.build.config import read_config
-from tilewheel.build.planning import find_targets
+from tilewheel.build.planning import find_targets, variants_to_build
 from tilewheel.build.sources import load
 from tilewheel.call.description import describe_extras
 from tilewheel.call.runtime import Package
 from tilewheel.call.runtime.dispatch import Dispatcher
+from tilewheel.frontend import trace
 from tilewheel.jit import Compiled, dispatcher_for, kernel_type
 
 
@@ -32,7 +34,15 @@ def package_from_source(module: str, order: list[str], root: str, override: list
         ]
         return dispatcher_for(kernel, name, lambda device: routes)
 
+    def extras() -> dict[str, dict[str, Any]]:
+        programs = (
+            (name, trace(kernel, variant))
+            for _, target in targets.values()
+            if not target.needs_fixed_extents
+            for name, kernel in file.kernels.items()
+            for variant in variants_to_build(config, name, kernel.signature, target)
+        )
+        return describe_extras(file.kernels, programs)
+
     names = [name for name in dict.fromkeys([*order, *targets]) if name in targets]
-    return Package(
-        module, names, generated.docs(file), kernel_type(), dispatcher, lambda: describe_extras(file.kernels)
-    )
+    return Package(module, names, generated.docs(file), kernel_type(), dispatcher, extras)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tilewheel.build import tuning
 from tilewheel.build.config import Config, Settings, read_config
 from tilewheel.build.contents import Contents, compile_project
 from tilewheel.compiler.jobs import to_stderr
@@ -105,6 +106,7 @@ def _settings(config: Config, given: Settings | None, contents: Contents | None 
     included = users("sdist.include") or []
     included = included.split(";") if isinstance(included, str) else included
     needed = [f"/{file.path.relative_to(config.root).as_posix()}" for file in config.files]
+    needed.append(f"/{tuning.FILE_NAME}")
     return (
         {key: value for key, value in defaults.items() if users(key) is None}
         | settings

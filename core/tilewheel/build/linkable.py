@@ -8,24 +8,23 @@ from importlib import resources
 
 from tilewheel import ir
 from tilewheel.backend import NativeArtifact, Source
-from tilewheel.build.config import Config
-from tilewheel.build.contents import plan_file
-from tilewheel.build.planning import find_targets
-from tilewheel.build.sources import load
+from tilewheel.build.planning import Planned
+from tilewheel.build.sources import LoadedFile
 from tilewheel.compiler.jobs import Progress, run_all
 from tilewheel.compiler.linking import Part, link_object
 from tilewheel.compiler.lowering import Lowering
-from tilewheel.errors import ConfigError
+from tilewheel.errors import ConfigError, KernelError
+from tilewheel.frontend.trace import variant_identifier
 from tilewheel.language import Signature
 
 _C_TYPES = {"f64": "double", "f32": "float", "boolean": "uint8_t"}
 
 
-def linkable_files(config: Config, progress: Progress) -> dict[str, bytes]:
-    """kernels.o, include/, and the lists `link-flags.txt` and `sources.txt` with an item on each line."""
-    file = load(*config.files)
-    prefix = ir.ascii_identifier(file.file.module)
-    planned = plan_file(config, file, find_targets(config), [], progress)
+def linkable_files(file: LoadedFile, planned: Planned, progress: Progress) -> dict[str, bytes]:
+    """kernels.o, include/, and `link-flags.txt` with a flag on each line."""
+    if not planned:
+        raise ConfigError(f"every kernel of {file.file.path.name} is excluded for these targets")
+    prefix, owners = ir.ascii_identifier(file.file.module), dict[str, str]()
     artifacts = run_all(Lowering.artifact, [lowering for _, lowering in planned], "lowered", progress)
     parts: list[Part] = []
     builds: dict[str, dict[str, list[ir.Program]]] = defaultdict(lambda: defaultdict(list))
@@ -33,10 +32,12 @@ def linkable_files(config: Config, progress: Progress) -> dict[str, bytes]:
         if not isinstance(artifact, NativeArtifact):
             raise ConfigError(f"{lowering.target} launches from Python, so C cannot call it", hint="leave it out")
         parts.append(Part(lowering.program.symbol, artifact, lowering.backend.fault))
-        suffix = [
-            f"{key}{value}" if isinstance(value, int) else str(value) for key, value in lowering.program.variant.items()
-        ]
-        builds[name][ir.ascii_identifier("_".join([prefix, name, *suffix]))].append(lowering.program)
+        function = variant_identifier(f"{prefix}_{name}", lowering.program.variant)
+        for taken in (function, f"{ir.ascii_identifier(name)}.h"):
+            if owners.setdefault(taken, name) != name:
+                message = f"{owners[taken]} and {name} would both be {taken} in C"
+                raise KernelError(message, lowering.program.location, "rename one, in ASCII letters")
+        builds[name][function].append(lowering.program)
 
     runtime = {
         name: (resources.files(__package__) / "cmake" / name).read_text("utf-8")
@@ -58,11 +59,7 @@ def linkable_files(config: Config, progress: Progress) -> dict[str, bytes]:
     linked = link_object([*parts, Part(prefix, NativeArtifact((source,), runtime), parts[0].blame)], progress)
     flags = dict.fromkeys(["-pthread", "-lm", *(flag for part in parts for flag in part.artifact.link_flags)])
     texts = {f"include/{prefix}/{name}": text for name, text in headers.items()}
-    texts |= {
-        "include/tilewheel.h": runtime["tilewheel.h"],
-        "link-flags.txt": "\n".join(flags),
-        "sources.txt": "\n".join(file.dependencies),
-    }
+    texts |= {"include/tilewheel.h": runtime["tilewheel.h"], "link-flags.txt": "\n".join(flags)}
     return {"kernels.o": linked.read_bytes()} | {name: text.encode() for name, text in texts.items()}
 
 

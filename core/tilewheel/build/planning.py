@@ -2,15 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
 
-from tilewheel.backend import Target
+from tilewheel.backend import Options, Target
 from tilewheel.backend.discovery import Backend, find_target, suggestion
+from tilewheel.build import tuning
 from tilewheel.build.config import Config
-from tilewheel.build.sources import LoadedFile
-from tilewheel.compiler.lowering import MAX_VARIANTS, open_dims, variants_for
-from tilewheel.errors import ConfigError
-from tilewheel.language.signature import Signature, Variant
+from tilewheel.build.sources import LoadedFile, load
+from tilewheel.call.description import plain_variant
+from tilewheel.compiler import cache
+from tilewheel.compiler.jobs import Progress
+from tilewheel.compiler.lowering import MAX_VARIANTS, Lowering, open_dims, variants_for
+from tilewheel.errors import ConfigError, Error, LowerError
+from tilewheel.frontend import trace
+from tilewheel.ir import Program
+from tilewheel.language import Kernel, Signature, Variant
+
+Planned = Sequence[tuple[str, Lowering]]
+"""Each program of a file, with the name under which its kernel is exported."""
+
+
+class Planner:
+    """Joins a project's kernels with its options and its tuning file. A variant is traced once for all targets."""
+
+    def __init__(self, config: Config, progress: Progress) -> None:
+        self.config = config
+        self.progress = progress
+        self._programs: dict[tuple[object, ...], Program] = {}
+        self._tuned: dict[tuning.Key, list[tuning.Tuned]] = {}
+        for entry in tuning.read_tuning(config.root):
+            self._tuned.setdefault(entry.key, []).append(entry)
+        self._unused = dict(self._tuned)
+        self._digests: dict[Kernel, tuple[str, ...]] = {}
+
+    def plan(self, file: LoadedFile) -> Planned:
+        """Every program is printed here, so that a fault in one shows before any compiler has run."""
+        planned: dict[str, tuple[str, Lowering]] = {}
+        targets = find_targets(self.config)
+        for backend, target in targets:
+            for name, kernel in file.kernels.items():
+                for variant in variants_to_build(self.config, name, kernel.signature, target):
+                    try:
+                        lowering = self.lowering(name, kernel, variant, backend, target)
+                    except LowerError as error:
+                        if len(targets) > 1:
+                            leave_out = f'list it under [tool.tilewheel.exclude]: {backend.name} = ["{name}"]'
+                            error.hint = f"{error.hint or 'change the kernel'}\n  or, to build without it, {leave_out}"
+                        raise
+                    # The first to want a symbol keeps it, and so shares its cache entries with `tw.compile`.
+                    if (symbol := lowering.program.symbol) in planned:
+                        lowering = lowering.renamed(f"{symbol}_{cache.digest(name, str(lowering))[:8]}")
+                    planned[lowering.program.symbol] = name, lowering
+                    self.progress(f"printed {lowering}")
+        return list(planned.values())
+
+    def program(self, kernel: Kernel, variant: Variant) -> Program:
+        key = kernel, *variant.items()
+        if key not in self._programs:
+            self._programs[key] = trace(kernel, variant)
+        return self._programs[key]
+
+    def lowering(
+        self,
+        name: str,
+        kernel: Kernel,
+        variant: Variant,
+        backend: Backend,
+        target: Target,
+        asked: Options | None = None,
+    ) -> Lowering:
+        """Printed with the options that were `asked` for, over the project's, over the tuned ones."""
+        own = self.config.options_for(target)
+        plain = Lowering(self.program(kernel, variant), backend, target, {**own, **(asked or {})}, remembers_text=True)
+        problem = None
+        if entry := self._entry(name, kernel, plain):
+            tuned = dataclasses.replace(plain, options=tuning.merged(entry.options, plain.options))
+            try:
+                _ = tuned.printed
+                return tuned
+            except Error as error:
+                problem = error.message
+        try:
+            _ = plain.printed
+        except ConfigError as error:
+            named = [key for key in own if key in error.message]
+            raise error.placed(self.config.locate("options", backend.name, *named[:1]) if own else None) from None
+        if problem:
+            self._ignore(str(plain), problem)
+        return plain
+
+    def warn_of_unused_tuning(self, files: Iterable[LoadedFile]) -> None:
+        """After every file is planned. An entry for a target that is not being built is not stale."""
+        targets = {str(target).lower(): target for _, target in find_targets(self.config)}
+        known = {each for file in files for name, kernel in file.kernels.items() for each in (name, kernel.__name__)}
+        for (_, on, _), (entry, *_) in self._unused.items():
+            if on in targets and not self.config.excludes(targets[on], entry.kernel):
+                variant = ", ".join(f"{key}={value}" for key, value in entry.variant.items())
+                problem = "no such variant is built" if entry.kernel in known else "there is no such kernel"
+                self._ignore(f"{entry.kernel}({variant}) for {entry.target}", problem)
+
+    def _entry(self, name: str, kernel: Kernel, lowering: Lowering) -> tuning.Tuned | None:
+        variant = plain_variant(lowering.program.variant)
+        keys = [tuning.key_of(each, str(lowering.target), variant) for each in (name, kernel.__name__)]
+        entries = [entry for key in keys for entry in self._tuned.get(key, ())]
+        if not entries:
+            return None
+        for key in keys:
+            self._unused.pop(key, None)
+        if kernel not in self._digests:
+            self._digests[kernel] = tuning.source_digests(kernel)
+        fresh = next((entry for entry in entries if entry.source in self._digests[kernel]), None)
+        if fresh is None:
+            self._ignore(str(lowering), "the kernel has changed since")
+        return fresh
+
+    def _ignore(self, subject: str, problem: str) -> None:
+        self.progress(f"warning: {tuning.FILE_NAME} is ignored for {subject}: {problem}. Run `tilewheel tune` again")
 
 
 def find_targets(config: Config) -> list[tuple[Backend, Target]]:
@@ -20,8 +128,8 @@ def find_targets(config: Config) -> list[tuple[Backend, Target]]:
         try:
             backend, target = find_target(text)
         except ConfigError as error:
-            location = None if config.targets_overridden else config.locate(text)
-            raise ConfigError(error.message, error.location or location, error.hint) from error
+            error.placed(None if config.targets_overridden else config.locate("targets", text))
+            raise
         found.setdefault(str(target), (backend, target))
     names = [backend.name for backend, _ in found.values()]
 
@@ -32,14 +140,38 @@ def find_targets(config: Config) -> list[tuple[Backend, Target]]:
     return sorted(found.values(), key=order)
 
 
-def check_kernel_names(config: Config, files: Iterable[LoadedFile]) -> None:
-    known = [name for file in files for name in file.kernels]
+def load_project(config: Config) -> list[LoadedFile]:
+    """The kernel files. Every kernel that the table names is in one of them."""
+    files = [load(file) for file in config.files]
+    known = [name for name, _ in named_kernels(files)]
     uses = {"shapes": list(config.shapes), "exclude": [name for names in config.exclude.values() for name in names]}
     for key, names in uses.items():
         for name in names:
             if name not in known:
                 hint = f"{suggestion(name, known)}The kernels are {', '.join(known)}"
-                raise ConfigError(f'tool.tilewheel.{key} names "{name}", which is no kernel', config.locate(name), hint)
+                message = f'tool.tilewheel.{key} names "{name}", which is no kernel'
+                raise ConfigError(message, config.locate(key, name), hint)
+    return files
+
+
+def named_kernels(files: Iterable[LoadedFile]) -> Iterator[tuple[str, Kernel]]:
+    """Two files may each have a kernel of one name."""
+    return (pair for file in files for pair in file.kernels.items())
+
+
+def variants_of_shape(config: Config, name: str, signature: Signature, target: Target, shape: Variant) -> list[Variant]:
+    """For an entry of [tool.tilewheel.shapes]."""
+    try:
+        return variants_for(signature, target, shape)
+    except ConfigError as error:
+        named = [key for key in shape if key in error.message.split()]
+        raise error.placed(config.locate("shapes", name, *named[:1])) from None
+
+
+def missing_shapes(name: str, signature: Signature, shape: Variant) -> str:
+    """The lines to add to pyproject.toml."""
+    entry = ", ".join(f"{dim} = {shape.get(dim, 256)}" for dim in open_dims(signature, {}))
+    return f"[tool.tilewheel.shapes]\n{name} = [{{ {entry} }}]"
 
 
 def variants_to_build(config: Config, name: str, signature: Signature, target: Target) -> list[Variant]:
@@ -49,18 +181,14 @@ def variants_to_build(config: Config, name: str, signature: Signature, target: T
         return variants_for(signature, target, {})
     variants: dict[tuple[object, ...], Variant] = {}
     for fixed in config.shapes.get(name, [{}]):
-        try:
-            variants |= {tuple(variant.items()): variant for variant in variants_for(signature, target, fixed)}
-        except ConfigError as error:
-            raise ConfigError(error.message, config.locate(name), error.hint) from error
+        variants |= {tuple(each.items()): each for each in variants_of_shape(config, name, signature, target, fixed)}
         if missing := open_dims(signature, fixed):
-            entry = ", ".join(f"{dim} = {fixed.get(dim, 256)}" for dim in open_dims(signature, {}))
             raise ConfigError(
                 f"{target} needs fixed extents, and {name} has none for {', '.join(missing)}",
-                config.locate(name) if fixed else None,
-                f"list each shape to build in pyproject.toml:\n\n[tool.tilewheel.shapes]\n{name} = [{{ {entry} }}]",
+                config.locate("shapes", name) if name in config.shapes else signature.location,
+                f"list each shape to build in pyproject.toml:\n\n{missing_shapes(name, signature, fixed)}",
             )
         if len(variants) > MAX_VARIANTS:
             message = f"the shapes of {name} make more than the limit of {MAX_VARIANTS} variants"
-            raise ConfigError(message, config.locate(name), 'fix a one_of in each entry, as in T = "bf16"')
+            raise ConfigError(message, config.locate("shapes", name), 'fix a one_of in each entry, as in T = "bf16"')
     return list(variants.values())

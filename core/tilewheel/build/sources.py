@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -15,11 +17,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from tilewheel.errors import ConfigError, Error, KernelError, Location
+from tilewheel.frontend.limits import check_source_size
 from tilewheel.language.kernel import Kernel
 
 _DEFERRED = "__tilewheel_deferred__"
+_OPENED: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("opened", default=None)
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,15 @@ class LoadedFile:
     file: KernelFile
     doc: str
     kernels: Mapping[str, Kernel]
-    dependencies: tuple[str, ...]
-    """The paths of the file and of the modules it imported, other than installed ones."""
+    modules: frozenset[str]
+    """The paths of the file and of the modules that it imported, other than installed ones."""
+    opened: frozenset[str]
+    """The paths that it opened while it was imported, such as a table of constants."""
+
+    def sources(self, project: Path) -> list[str]:
+        """The files that its kernels were made from."""
+        data = (path for path in self.opened if Path(path).is_relative_to(project) and not _is_installed(path))
+        return sorted({*self.modules, *(path for path in data if os.path.isfile(path) and not path.endswith(".pyc"))})
 
 
 def kernel_file(path: Path, project: Path | None = None) -> KernelFile:
@@ -54,7 +66,8 @@ def kernel_file(path: Path, project: Path | None = None) -> KernelFile:
 
 
 def load(file: KernelFile) -> LoadedFile:
-    with _importing(file) as imported:
+    check_source_size(str(file.path), file.path.stat().st_size)
+    with _importing(file) as imported, _noting_opened_files() as opened:
         try:
             if package := file.module.rpartition(".")[0]:
                 importlib.import_module(package)
@@ -63,13 +76,13 @@ def load(file: KernelFile) -> LoadedFile:
             raise _located(error, file) from error
     kernels = {name: value for name, value in vars(module).items() if isinstance(value, Kernel)}
     if not kernels:
-        raise ConfigError(f"{file.path} defines no kernel", hint="mark a function with @kernel")
+        raise ConfigError("this file defines no kernel", _start(file), "mark a function with @kernel")
     if "on" in kernels:
         location = kernels["on"].signature.location
         raise KernelError(
             "a kernel cannot be named `on`, which picks a target in the built module", location, "rename it"
         )
-    return LoadedFile(file, module.__doc__ or "", kernels, tuple(sorted({str(file.path), *imported})))
+    return LoadedFile(file, module.__doc__ or "", kernels, frozenset({str(file.path), *imported}), frozenset(opened))
 
 
 def _run(file: KernelFile) -> ModuleType:
@@ -81,13 +94,19 @@ def _run(file: KernelFile) -> ModuleType:
     return module
 
 
+def _start(file: KernelFile) -> Location:
+    return Location(str(file.path), 1, 0, 0, "")
+
+
 def _located(error: BaseException, file: KernelFile) -> Error:
     if isinstance(error, Error) and error.location is not None:
         return error
+    if isinstance(error, SyntaxError | ValueError) and b"\0" in file.path.read_bytes():
+        return KernelError("this file holds null bytes, as UTF-16 does", _start(file), "save it as UTF-8")
     if isinstance(error, SyntaxError):
         name, line, column = error.filename or str(file.path), error.lineno or 1, max((error.offset or 1) - 1, 0)
-        return KernelError(error.msg, Location(name, line, column, column + 1, linecache.getline(name, line).rstrip()))
-    location = None
+        return KernelError(error.msg, Location(name, line, column, column + 1, (error.text or "").rstrip()))
+    location = _start(file)
     for frame in traceback.extract_tb(error.__traceback__):
         if Path(frame.filename).is_relative_to(file.root) and not _is_installed(frame.filename):
             text = linecache.getline(frame.filename, frame.lineno or 1).rstrip()
@@ -104,6 +123,30 @@ def _is_installed(path: str) -> bool:
     return bool({"site-packages", "dist-packages"} & {*Path(path).parts}) or any(
         map(Path(path).is_relative_to, folders)
     )
+
+
+@contextlib.contextmanager
+def _noting_opened_files() -> Iterator[set[str]]:
+    _watch_opens()
+    opened: set[str] = set()
+    token = _OPENED.set(opened)
+    try:
+        yield opened
+    finally:
+        _OPENED.reset(token)
+
+
+@functools.cache
+def _watch_opens() -> None:
+    """Once, since an audit hook cannot be removed."""
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and (opened := _OPENED.get()) is not None:
+            path, _, flags = arguments
+            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
+                opened.add(os.path.abspath(os.fsdecode(path)))
+
+    sys.addaudithook(note)
 
 
 @contextlib.contextmanager

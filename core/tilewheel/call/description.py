@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tilewheel import ir
 from tilewheel.call.runtime import checker
 from tilewheel.errors import KernelError
-from tilewheel.frontend import trace
-from tilewheel.ir.sharding import find_shardings
+from tilewheel.ir.sharding import Rule, find_shardings
 from tilewheel.language.kernel import Kernel
 from tilewheel.language.signature import Signature, Variant
 
@@ -37,15 +36,24 @@ def describe_signature(signature: Signature, name: str) -> checker.Signature:
     return checker.Signature(name, parameters, tuple(dim.name for dim in signature.dims), choices)
 
 
-def describe_extras(kernels: Mapping[str, Kernel]) -> dict[str, dict[str, Any]]:
-    """For frameworks: the name of each kernel's backward kernel, and the Dims along which it may be sharded."""
+def describe_extras(
+    kernels: Mapping[str, Kernel], programs: Iterable[tuple[str, ir.Program]]
+) -> dict[str, dict[str, Any]]:
+    """For frameworks: the name of each kernel's backward kernel, and the Dims along which it may be sharded.
+
+    Args:
+        programs: Those that are built for any extents, each with its kernel's name.
+    """
+    rules: dict[str, list[dict[str, Rule]]] = {}
+    for name, program in dict.fromkeys(programs):
+        rules.setdefault(name, []).append(find_shardings(program))
     extras = {}
     for name, kernel in kernels.items():
         backward = next((other for other in kernels if kernels[other] is kernel.backward), None)
         if kernel.backward is not None:
             _check_backward(kernel.signature, kernel.backward.signature, is_exported=backward is not None)
         # A rule must hold in every variant, since a helper may branch on a dtype.
-        first, *others = (find_shardings(trace(kernel, variant)) for variant in kernel.signature.variants())
+        first, *others = rules.get(name, [{}])
         shardings = {dim: rule for dim, rule in first.items() if all(other.get(dim) == rule for other in others)}
         extras[name] = {"backward": backward, "shardings": shardings}
     return extras

@@ -15,21 +15,15 @@ import numpy as np
 
 import tilewheel as tw
 from tilewheel import ir
-from tilewheel.backend.discovery import find_target
-from tilewheel.build.config import default_targets
-from tilewheel.build.tuning import read_tuning, with_tuning
-from tilewheel.cli.choosing import add_pairs, read_fixed, read_kernels, read_pairs
-from tilewheel.compiler.lowering import Lowering, variants_for
-from tilewheel.frontend import trace
+from tilewheel.cli.choosing import add_file, read_file
+from tilewheel.compiler.lowering import variants_for
 from tilewheel.interpreter.counting import count_operations
 
 _DEFAULT_CELLS = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE[:KERNEL]", help="a kernel file, and one of its kernels (default: all)")
-    parser.add_argument("-t", "--target", help="name or name:arch (default: the project's first)")
-    add_pairs(parser)
+    add_file(parser)
     parser.add_argument(
         "-r", "--reference", metavar="MODULE:FUNCTION", help="takes the kernel's inputs in order; MODULE may be a file"
     )
@@ -39,26 +33,23 @@ def run(arguments: argparse.Namespace) -> int:
     from tilewheel.testing import find_place
     from tilewheel.testing.samples import sample_case, with_extents
 
-    config, kernels = read_kernels(arguments.file)
-    backend, target = find_target(arguments.target or (config.targets if config else default_targets())[0])
+    choice = read_file(arguments)
     reference = _find_reference(arguments.reference) if arguments.reference else None
-    place, given = find_place(str(target), simulate=False), read_fixed(arguments.set, kernels)
-    options = {**(config.options_for(target) if config else {}), **read_pairs(arguments.option)}
-    tuning = read_tuning(config.root) if config else []
-    for name, kernel in kernels.items():
-        signature = kernel.signature
-        for shape in config.shapes.get(name, [{}]) if config and not given[name] else [given[name]]:
+    target, place = choice.target, find_place(str(choice.target), simulate=False)
+    for name, kernel in choice.kernels.items():
+        signature, given = kernel.signature, choice.fixed[name]
+        for shape in [given] if given else choice.planner.config.shapes.get(name, [{}]):
             for variant in variants_for(signature, target, shape):
                 sized = with_extents(signature, variant, _DEFAULT_CELLS)
                 built = sized if target.needs_fixed_extents else {key: sized[key] for key in signature.choices}
-                lowering = with_tuning(Lowering(trace(kernel, built), backend, target, options), kernel, tuning, print)
+                lowering = choice.lowering(name, built)
                 case = sample_case(kernel, sized)
                 host = case.keywords()
                 arrays = {key: place.upload(value) for key, value in host.items()}
                 seconds = place.seconds(functools.partial(place.compile(kernel, lowering.options), **arrays))
                 moved = sum(value.nbytes for value in host.values() if isinstance(value, np.ndarray))
                 line = f"{case} on {place}: {seconds * 1e6:,.1f} µs, {moved / seconds / 1e9:.1f} GB/s"
-                if operations := count_operations(trace(kernel, sized), host):
+                if operations := count_operations(choice.planner.program(kernel, sized), host):
                     line += f", {operations / seconds / 1e9:,.1f} GFLOP/s"
                 if reference:
                     theirs = place.seconds(_bind(reference, kernel, arrays))

@@ -7,12 +7,9 @@ import contextlib
 import textwrap
 
 import tilewheel as tw
-from tilewheel.backend import Options
-from tilewheel.build.planning import find_targets, variants_to_build
-from tilewheel.build.tuning import read_tuning, with_tuning
+from tilewheel.build.planning import Planner, find_targets, variants_to_build
 from tilewheel.cli.choosing import add_project, read_project
-from tilewheel.compiler.lowering import Lowering
-from tilewheel.frontend import trace
+from tilewheel.compiler.jobs import to_stderr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,20 +22,19 @@ def run(arguments: argparse.Namespace) -> int:
     from tilewheel.testing import check, find_place
     from tilewheel.testing.samples import sample_case, with_extents
 
-    config, kernels = read_project(arguments)
-    tuning, outcomes = read_tuning(config.root), []
+    config, kernels, _ = read_project(arguments)
+    planner, outcomes = Planner(config, to_stderr), []
     for backend, target in find_targets(config):
         try:
             place = find_place(str(target))
         except tw.ConfigError as error:
             print(f"not run  {error.message}")
             continue
-        for name, kernel in kernels.items():
+        for name, kernel in kernels:
             for variant in variants_to_build(config, name, kernel.signature, target):
                 case = sample_case(kernel, with_extents(kernel.signature, variant))
                 try:
-                    lowering = Lowering(trace(kernel, variant), backend, target, config.options_for(target))
-                    options: Options = with_tuning(lowering, kernel, tuning, print).options
+                    options = planner.lowering(name, kernel, variant, backend, target).options
                     # Made-up indices may be out of range, which is no fault of the kernel's; a race is.
                     with contextlib.suppress(IndexError):
                         case.call(tw.interpret(kernel))

@@ -5,23 +5,60 @@ from __future__ import annotations
 import argparse
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilewheel.backend.discovery import suggestion
-from tilewheel.build.config import Config, fixed_value, read_config, read_pyproject
-from tilewheel.build.planning import check_kernel_names
-from tilewheel.build.sources import kernel_file, load
+from tilewheel.backend import Options, Target
+from tilewheel.backend.discovery import Backend, find_target, suggestion
+from tilewheel.build.config import Config, config_for_file, fixed_value, read_config
+from tilewheel.build.planning import Planner, load_project, named_kernels
+from tilewheel.build.sources import load
+from tilewheel.compiler.jobs import to_stderr
+from tilewheel.compiler.lowering import Lowering
 from tilewheel.errors import ConfigError
-from tilewheel.language.kernel import Kernel
-from tilewheel.language.signature import Variant
+from tilewheel.language import Kernel, Variant
+
+Named = list[tuple[str, Kernel]]
 
 
-def add_pairs(parser: argparse.ArgumentParser) -> None:
+@dataclass(frozen=True)
+class Choice:
+    """Kernels of one file, for one target."""
+
+    planner: Planner
+    backend: Backend
+    target: Target
+    options: Options
+    kernels: Mapping[str, Kernel]
+    fixed: Mapping[str, Variant]
+    """For each kernel, the part of `--set` that it has names for."""
+
+    def lowering(self, name: str, variant: Variant) -> Lowering:
+        return self.planner.lowering(name, self.kernels[name], variant, self.backend, self.target, self.options)
+
+
+def add_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE[:KERNEL]", help="a kernel file, and one of its kernels (default: all)")
+    parser.add_argument("-t", "--target", help="name or name:arch (default: the project's first)")
     pairs: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "NAME=VALUE"}
     parser.add_argument("-s", "--set", **pairs, help="fix an extent or a one_of, as in M=256 T=bf16")
     parser.add_argument("-O", "--option", **pairs, help="an option of the backend's")
+
+
+def read_file(arguments: argparse.Namespace) -> Choice:
+    """What `add_file` asked for, with the options, exclusions and tuning of the project that lists the file."""
+    path, separator, wanted = arguments.file.rpartition(":")
+    if not separator or os.path.isfile(arguments.file):
+        path, wanted = arguments.file, ""
+    config = config_for_file(Path(path))
+    kernels = dict(_chosen(load(*config.files).kernels.items(), [wanted] if wanted else [], path))
+    backend, target = find_target(arguments.target or config.targets[0])
+    if len(kernels) > 1:
+        kernels = {name: kernel for name, kernel in kernels.items() if not config.excludes(target, name)}
+    options, fixed = _read_pairs(arguments.option), _read_fixed(arguments.set, kernels)
+    return Choice(Planner(config, to_stderr), backend, target, options, kernels, fixed)
 
 
 def add_project(parser: argparse.ArgumentParser) -> None:
@@ -30,26 +67,29 @@ def add_project(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-k", "--kernel", action="append", default=[], help="only this kernel; may repeat")
 
 
-def read_project(arguments: argparse.Namespace) -> tuple[Config, Mapping[str, Kernel]]:
-    """What `add_project` asked for."""
+def read_project(arguments: argparse.Namespace) -> tuple[Config, Named, Named]:
+    """The project that `add_project` asked for, the kernels asked for, and all of them."""
     root = Path(os.path.abspath(arguments.project))
     if not (root / "pyproject.toml").is_file():
         raise ConfigError(f"{root} has no pyproject.toml", hint="name the folder of a kernel package")
     config = read_config(root, {"tilewheel.targets": arguments.target})
-    files = [load(file) for file in config.files]
-    check_kernel_names(config, files)
-    kernels = {name: kernel for file in files for name, kernel in file.kernels.items()}
-    for name in arguments.kernel:
-        if name not in kernels:
-            hint = f"{suggestion(name, kernels)}It has {', '.join(kernels)}"
-            raise ConfigError(f"{config.name} has no kernel named {name}", hint=hint)
-    return config, {name: kernels[name] for name in arguments.kernel or kernels}
+    kernels = list(named_kernels(load_project(config)))
+    return config, _chosen(kernels, arguments.kernel, config.name), kernels
 
 
-def read_fixed(texts: Sequence[str], kernels: Mapping[str, Kernel]) -> Mapping[str, Variant]:
-    """For each kernel, the part of `--set` that it has names for."""
+def _chosen(kernels: Iterable[tuple[str, Kernel]], wanted: Sequence[str], owner: str) -> Named:
+    named = list(kernels)
+    known = dict(named)
+    for name in wanted:
+        if name not in known:
+            hint = f"{suggestion(name, known)}It has {', '.join(known)}"
+            raise ConfigError(f"{owner} has no kernel named {name}", hint=hint)
+    return [(name, kernel) for name, kernel in named if name in wanted or not wanted]
+
+
+def _read_fixed(texts: Sequence[str], kernels: Mapping[str, Kernel]) -> Mapping[str, Variant]:
     given = {
-        name: fixed_value(value if type(value) is int else str(value)) for name, value in read_pairs(texts).items()
+        name: fixed_value(value if type(value) is int else str(value)) for name, value in _read_pairs(texts).items()
     }
     names = {name: [*kernel.signature.one_ofs, *map(str, kernel.signature.dims)] for name, kernel in kernels.items()}
     known = dict.fromkeys(each for some in names.values() for each in some)
@@ -60,25 +100,7 @@ def read_fixed(texts: Sequence[str], kernels: Mapping[str, Kernel]) -> Mapping[s
     return {name: {key: value for key, value in given.items() if key in names[name]} for name in kernels}
 
 
-def read_kernels(text: str) -> tuple[Config | None, Mapping[str, Kernel]]:
-    """The project that lists the file, if one does, and the kernels asked for."""
-    name, separator, wanted = text.rpartition(":")
-    if not separator or os.path.isfile(text):
-        name, wanted = text, ""
-    path = Path(os.path.abspath(name))
-    if not path.is_file():
-        raise ConfigError(f"the kernel file {name} does not exist")
-    root = next((folder for folder in path.parents if (folder / "pyproject.toml").is_file()), None)
-    config = read_config(root) if root and "tilewheel" in read_pyproject(root)[1].get("tool", {}) else None
-    listed = next((file for file in config.files if file.path == path), None) if config else None
-    kernels = load(listed or kernel_file(path)).kernels
-    if wanted and wanted not in kernels:
-        hint = f"{suggestion(wanted, kernels)}It has {', '.join(kernels)}"
-        raise ConfigError(f"{name} has no kernel named {wanted}", hint=hint)
-    return config if listed else None, {wanted: kernels[wanted]} if wanted else kernels
-
-
-def read_pairs(texts: Sequence[str]) -> dict[str, Any]:
+def _read_pairs(texts: Sequence[str]) -> dict[str, Any]:
     pairs = {}
     for text in texts:
         name, separator, value = text.partition("=")
@@ -86,6 +108,6 @@ def read_pairs(texts: Sequence[str]) -> dict[str, Any]:
             raise ConfigError(f'"{text}" is not NAME=VALUE', hint="put the file before --set and --option")
         try:
             pairs[name] = json.loads(value)
-        except ValueError:
+        except (ValueError, RecursionError):
             pairs[name] = value
     return pairs

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import os
 import shutil
 from pathlib import Path
 
-from tilewheel.build.config import Config, default_targets
-from tilewheel.build.contents import compile_project
+from tilewheel.build import tuning
+from tilewheel.build.config import config_for_file, default_targets
+from tilewheel.build.contents import compile_file
 from tilewheel.build.linkable import linkable_files
-from tilewheel.build.sources import kernel_file
+from tilewheel.build.planning import Planner, find_targets
+from tilewheel.build.sources import kernel_file, load
 from tilewheel.compiler.jobs import to_stderr
 from tilewheel.errors import ConfigError
 
@@ -26,17 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     folder: Path = arguments.folder
-    if not arguments.file.is_file():
-        raise ConfigError(f"the kernel file {arguments.file} does not exist")
+    config = config_for_file(arguments.file, arguments.target or default_targets())
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARK).exists():
         raise ConfigError(f"{folder} holds other files, so nothing was written", hint="choose another folder")
-    file = kernel_file(Path(os.path.abspath(arguments.file)))
-    targets = tuple(arguments.target or default_targets())
-    config = Config(file.root, "", file.module, (file,), targets, True, {}, {}, {}, {})
-    files = {_MARK: b"", **linkable_files(config, to_stderr)}
+    file = load(kernel_file(config.files[0].path))
+    planned = Planner(config, to_stderr).plan(file)
+    settings = [config.root / name for name in ("pyproject.toml", tuning.FILE_NAME)]
+    sources = [*file.sources(config.root), *(str(path) for path in settings if path.exists())]
+    files = {_MARK: b"", "sources.txt": "\n".join(sources).encode(), **linkable_files(file, planned, to_stderr)}
     if arguments.python:
-        contents = compile_project(config, editable=False, progress=to_stderr)
-        files |= {f"python/{name}": data for name, data in contents.files.items()}
+        targets = [str(target) for _, target in find_targets(config)]
+        module = compile_file(file, planned, targets, None, to_stderr)
+        files |= {f"python/{name}": data for name, data in module.items()}
     for stale in ("include", "python"):
         shutil.rmtree(folder / stale, ignore_errors=True)
     for name, data in files.items():

@@ -13,10 +13,13 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from tilewheel.backend import NativeArtifact
 from tilewheel.backend.discovery import find_target
 from tilewheel.build.config import default_targets
+from tilewheel.build.sources import KernelFile, load
 from tilewheel.cli.files import write_new_files
-from tilewheel.errors import ConfigError
+from tilewheel.errors import ConfigError, Error
+from tilewheel.frontend import trace
 
 _TEMPLATES = {
     "pyproject.toml": "pyproject.toml.in",
@@ -27,6 +30,8 @@ _TEMPLATES = {
     "src/{package}/kernels.py": "kernels.py.in",
     "tests/test_kernels.py": "test_kernels.py.in",
 }
+_FOLDER = Path(__file__).with_name("template")
+_SHAPE = {"M": 256, "N": 1024}
 _NEEDED_MODULES = {"tilewheel", "numpy", "ml_dtypes", "pluggy", "pytest", "packaging", "pathspec"}
 
 
@@ -47,21 +52,62 @@ def run(arguments: argparse.Namespace) -> int:
     found = [find_target(text) for text in targets]
     origins = dict.fromkeys(["tilewheel", *(backend.origin for backend, _ in found)])
     needs_shapes = any(target.needs_fixed_extents for _, target in found)
+    requires = [_requirement(origin) for origin in origins]
+    shape = ", ".join(f"{dim} = {extent}" for dim, extent in _SHAPE.items())
     fields = {
         "name": name,
         "package": package,
-        "requires": json.dumps([_requirement(origin) for origin in origins], ensure_ascii=False),
+        "requires": json.dumps(requires, ensure_ascii=False),
         "targets": json.dumps(targets),
-        "shapes": "\n[tool.tilewheel.shapes]\nsoftmax = [{ M = 256, N = 1024 }]\n" if needs_shapes else "",
+        "shapes": f"\n[tool.tilewheel.shapes]\nsoftmax = [{{ {shape} }}]\n" if needs_shapes else "",
+        **_publishing(targets),
     }
-    templates = Path(__file__).with_name("template")
     files = {
-        path.format(package=package): string.Template((templates / template).read_text("utf-8")).safe_substitute(fields)
+        path.format(package=package): string.Template((_FOLDER / template).read_text("utf-8")).safe_substitute(fields)
         for path, template in _TEMPLATES.items()
     }
     write_new_files(folder, files | {f"src/{package}/py.typed": ""})
-    print(f"Created {folder}. Next:\n\n  cd {shlex.quote(str(folder))}\n  pip install '.[test]'\n  pytest")
+    test = "pytest" if _runs_anywhere(targets) else "tilewheel check   # or pytest, where a target takes NumPy arrays"
+    print(f"Created {folder}. Next:\n\n  cd {shlex.quote(str(folder))}\n  pip install '.[test]'\n  {test}")
+    if any(" @ file:" in each or " @ git+file:" in each for each in requires):
+        print("\nIts [build-system] requires a path on this machine. Its README says how to build it elsewhere.")
     return 0
+
+
+def _runs_anywhere(targets: list[str]) -> bool:
+    """Whether the package's test needs no device."""
+    return any(text.partition(":")[0] in default_targets() for text in targets)
+
+
+def _publishing(targets: list[str]) -> dict[str, str]:
+    """cibuildwheel refuses a pure wheel. Of native targets, only the default is known to build on every system."""
+    native = [text for text in targets if _is_native(text)]
+    if not native:
+        return {
+            "systems": "ubuntu-latest",
+            "builder": "build",
+            "build": "build --outdir wheelhouse",
+            "cibuildwheel": "",
+        }
+    table = (_FOLDER / "cibuildwheel.toml.in").read_text("utf-8")
+    test = 'test-extras = ["test"]\ntest-command = "pytest {project}/tests"\n'
+    return {
+        "systems": "ubuntu-latest" + ", ubuntu-24.04-arm, macos-latest" * (native == default_targets()),
+        "builder": "'cibuildwheel~=4.4'",
+        "build": "cibuildwheel --archs native --output-dir wheelhouse",
+        "cibuildwheel": f"\n{table}{test * _runs_anywhere(targets)}",
+    }
+
+
+def _is_native(text: str) -> bool:
+    """Only lowering something tells."""
+    backend, target = find_target(text)
+    (kernel,) = load(KernelFile(_FOLDER / "kernels.py.in", _FOLDER, "_template")).kernels.values()
+    try:
+        program = trace(kernel, _SHAPE if target.needs_fixed_extents else {})
+        return isinstance(backend.lower(program, target, {}), NativeArtifact)
+    except Error:
+        return False
 
 
 def _requirement(distribution: str) -> str:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import tilewheel as tw
 from tilewheel.backend import Options, Target
-from tilewheel.build.planning import find_targets
-from tilewheel.build.tuning import FILE_NAME, Tuned, merged, read_tuning, source_digest, write_tuning
+from tilewheel.build.config import Config
+from tilewheel.build.planning import find_targets, missing_shapes, variants_of_shape
+from tilewheel.build.tuning import FILE_NAME, Tuned, merged, read_tuning, source_digests, write_tuning
 from tilewheel.call.description import plain_variant
 from tilewheel.cli.choosing import add_project, read_project
-from tilewheel.compiler.lowering import open_dims, variants_for
+from tilewheel.compiler.lowering import open_dims
 from tilewheel.frontend import trace
 from tilewheel.language import Signature, Variant
 
@@ -37,53 +38,56 @@ def run(arguments: argparse.Namespace) -> int:
     from tilewheel.testing import find_place
     from tilewheel.testing.samples import sample_case
 
-    config, kernels = read_project(arguments)
-    entries, count = read_tuning(config.root), 0
-    for name, kernel in kernels.items():
-        if arguments.kernel and name not in config.shapes:
-            _require_extents(name, kernel.signature, {})
-    if not kernels.keys() & config.shapes.keys():
-        name = next(iter(kernels))
-        _require_extents(name, kernels[name].signature, {})
+    config, kernels, every_kernel = read_project(arguments)
+    unlisted = [(name, kernel) for name, kernel in kernels if name not in config.shapes]
+    for name, kernel in unlisted if arguments.kernel or unlisted == kernels else []:
+        _require_extents(config, name, kernel.signature, {})
+    current = {
+        (known_as, digest)
+        for name, kernel in every_kernel
+        for known_as in (name, kernel.__name__)
+        for digest in source_digests(kernel)
+    }
+    entries, count = [entry for entry in read_tuning(config.root) if (entry.kernel, entry.source) in current], 0
     for backend, target in find_targets(config):
         try:
             place = find_place(str(target), simulate=False)
         except tw.ConfigError as error:
             print(f"not tuned: {error.message}")
             continue
-        for name, kernel in kernels.items():
-            shapes = [] if config.excludes(target, name) else config.shapes.get(name, [])
-            for built, sizes in _by_build(name, kernel.signature, target, shapes):
+        for name, kernel in kernels:
+            for built, sizes in _by_build(config, name, kernel.signature, target):
                 label = f"{name}({', '.join(f'{key}={value}' for key, value in built.items())}) on {place}"
                 search = _Search(place, [sample_case(kernel, sized) for sized in sizes], config.options_for(target))
                 best, gain = search.run(label, backend.tuning_space(trace(kernel, built), target))
                 print(
                     f"{label}: {f'{best} is {gain:.2f} times as fast' if best else 'the defaults are best'}", flush=True
                 )
-                entries.append(Tuned(kernel.__name__, str(target), plain_variant(built), source_digest(kernel), best))
+                digests = source_digests(kernel)
+                new = Tuned(name, str(target), plain_variant(built), digests[0], best)
+                entries = [*(old for old in entries if old.key != new.key or old.source not in digests), new]
                 write_tuning(config.root, entries)
                 count += 1
     print(f"Wrote {count} entries to {FILE_NAME}" if count else "Nothing could be tuned here")
     return 0 if count else 1
 
 
-def _require_extents(name: str, signature: Signature, shape: Variant) -> None:
+def _require_extents(config: Config, name: str, signature: Signature, shape: Variant) -> None:
     if missing := open_dims(signature, shape):
-        entry = ", ".join(f"{dim} = {shape.get(dim, 1024)}" for dim in open_dims(signature, {}))
         raise tw.ConfigError(
             f"tuning {name} needs extents for {', '.join(missing)}",
-            hint=f"list the shapes that matter in pyproject.toml:\n\n[tool.tilewheel.shapes]\n{name} = [{{ {entry} }}]",
+            config.locate("shapes", name) if name in config.shapes else signature.location,
+            f"list the shapes that matter in pyproject.toml:\n\n{missing_shapes(name, signature, shape)}",
         )
 
 
-def _by_build(
-    name: str, signature: Signature, target: Target, shapes: Sequence[Variant]
-) -> list[tuple[Variant, list[Variant]]]:
+def _by_build(config: Config, name: str, signature: Signature, target: Target) -> list[tuple[Variant, list[Variant]]]:
     """Each variant that a build makes, with the shapes that it serves: one set of options must suit them all."""
     groups: dict[tuple[tuple[str, Any], ...], list[Variant]] = defaultdict(list)
-    for shape in shapes:
-        _require_extents(name, signature, shape)
-        for sized in variants_for(signature, target, shape):
+    is_wanted = not config.excludes(target, name)
+    for shape in config.shapes.get(name, [] if open_dims(signature, {}) else [{}]) if is_wanted else []:
+        _require_extents(config, name, signature, shape)
+        for sized in variants_of_shape(config, name, signature, target, shape):
             kept = (item for item in sized.items() if target.needs_fixed_extents or item[0] in signature.choices)
             groups[tuple(kept)].append(sized)
     return [(dict(built), sizes) for built, sizes in groups.items()]
@@ -122,7 +126,7 @@ class _Search:
             function = self.place.on_numpy(self.kernel, merged(options, self.fixed))
             for case, expected in zip(self.cases, self.expected, strict=True):
                 compare(case, case.call(function), expected)
-        except tw.LowerError:
+        except (tw.LowerError, MemoryError):
             return False
         except AssertionError:
             print(f"{label}: {options} gives wrong values, and is left out", flush=True)

@@ -10,9 +10,11 @@ import pickle
 import re
 import symtable
 import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import TypeVar
 
 from tilewheel.backend import LaunchedArtifact, NativeArtifact, Options, PrintedKernel, Source, Target
 from tilewheel.backend.discovery import Backend
@@ -22,6 +24,8 @@ from tilewheel.ir import DType, Program, format_program
 from tilewheel.language.signature import Signature, Variant
 
 MAX_VARIANTS = 512
+
+Result = TypeVar("Result")
 
 _SETTINGS_OF_THE_CORE = {"TILEWHEEL_CACHE_DIR", "TILEWHEEL_JOBS", "TILEWHEEL_TARGETS"}
 
@@ -60,6 +64,8 @@ class Lowering:
     backend: Backend
     target: Target
     options: Options
+    remembers_text: bool = False
+    """Whether what it prints is cached too, which is most of a rebuild's work."""
 
     def __str__(self) -> str:
         variant = ", ".join(f"{name}={value}" for name, value in self.program.variant.items())
@@ -67,22 +73,29 @@ class Lowering:
 
     @functools.cached_property
     def printed(self) -> list[PrintedKernel]:
-        return self.backend.printed_kernels(self.program, self.target, self.options)
+        work = functools.partial(self.backend.printed_kernels, self.program, self.target, self.options)
+        if not self.remembers_text:
+            return work()
+
+        def plain() -> list[PrintedKernel]:
+            return [PrintedKernel(kernel.name, kernel.role, kernel.source) for kernel in work()]
+
+        try:
+            whole = pickle.dumps((self.program, repr(self.target)))
+        except RecursionError:
+            return work()
+        return self._cached(".printed", plain, whole, _libraries_fingerprint(self.backend))
 
     def artifact(self) -> NativeArtifact | LaunchedArtifact:
-        settings = sorted(item for item in os.environ.items() if item[0].startswith("TILEWHEEL_"))
-        key = cache.digest(
-            _fingerprint(self.backend),
-            [item for item in settings if item[0] not in _SETTINGS_OF_THE_CORE],
-            str(self.target),
-            dict(self.options),
-            self.program.symbol,
-            format_program(self.program),
-            [(kernel.name, kernel.source) for kernel in self.printed],
-        )
-        path = cache.fetch(key, ".artifact", lambda: pickle.dumps(self._lower()))
-        artifact: NativeArtifact | LaunchedArtifact = pickle.loads(path.read_bytes())
-        return artifact
+        texts = [(kernel.name, kernel.source) for kernel in self.printed]
+        return self._cached(".artifact", self._lower, self.program.symbol, format_program(self.program), texts)
+
+    def _cached(self, suffix: str, make: Callable[[], Result], *inputs: object) -> Result:
+        settings = {name: os.environ[name] for name in sorted(os.environ) if name.startswith("TILEWHEEL_")}
+        backends_own = [item for item in settings.items() if item[0] not in _SETTINGS_OF_THE_CORE]
+        key = cache.digest(_fingerprint(self.backend), backends_own, str(self.target), dict(self.options), *inputs)
+        result: Result = pickle.loads(cache.fetch(key, suffix, lambda: pickle.dumps(make())).read_bytes())
+        return result
 
     def _lower(self) -> NativeArtifact | LaunchedArtifact:
         """Only the contract's own fields, since a backend's subclass may hold anything."""
@@ -111,11 +124,23 @@ def checked_options(options: Options | None) -> Options:
 @functools.cache
 def _fingerprint(backend: Backend) -> str:
     """Changes with the backend's files, with the contract, and with the versions of what the backend requires."""
-    file = Path(sys.modules[backend.entry.module.partition(".")[0]].__file__ or backend.entry.load().__file__)
-    paths = sorted(file.parent.rglob("*")) if file.name == "__init__.py" else [file]
-    paths.append(Path(sys.modules[Source.__module__].__file__ or ""))
-    files = [path.read_bytes() for path in paths if path.is_file() and "__pycache__" not in path.parts]
+    own = sys.modules[backend.entry.module.partition(".")[0]].__file__ or backend.entry.load().__file__
+    files = _files_of([own, sys.modules[Source.__module__].__file__])
     requirements = (backend.entry.dist and backend.entry.dist.requires) or []
     names = sorted({re.split(r"[^\w.-]", requirement)[0] for requirement in requirements})
     versions = [(name, [found.version for found in metadata.distributions(name=name)][:1]) for name in names]
     return cache.digest(versions, *files)
+
+
+@functools.cache
+def _libraries_fingerprint(backend: Backend) -> str:
+    """Changes with tilewheel's code, and that of the libraries under its name that were imported with the backend."""
+    names = sorted(name for name in list(sys.modules) if name.startswith("tilewheel") and "." not in name)
+    return cache.digest(*_files_of(getattr(sys.modules[name], "__file__", None) for name in names))
+
+
+def _files_of(modules: Iterable[str | None]) -> list[bytes]:
+    """The contents of each module's file, or of all the files in its package."""
+    files = [Path(module) for module in modules if module]
+    paths = [path for file in files for path in (sorted(file.parent.rglob("*")) if file.stem == "__init__" else [file])]
+    return [path.read_bytes() for path in paths if path.is_file() and "__pycache__" not in path.parts]
