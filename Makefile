@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 15 tests $(wildcard pl
 # Set-up leaves bytecode to be written on first import, which costs less than compiling all of PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all bench lint setup simulator
+.PHONY: demo test test-all sanitize bench lint setup simulator
 
 demo:
 	$(PYTHON) -m venv $(DEMO_VENV)
@@ -25,6 +25,15 @@ test: lint simulator
 
 test-all: lint simulator
 	$(PYTEST)
+
+# The call path, the pool and every kernel under ASan and UBSan, with GCC on Linux. Python itself is not instrumented, so
+# the runtime is preloaded (with libstdc++, whose exceptions it must find), and the tests count leaks themselves.
+SANITIZED ?= tests/call plugins/cpu/tests -m "not full"
+sanitize: setup
+	CC="env -u LD_PRELOAD gcc" CFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" PYTHONMALLOC=malloc \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:abort_on_error=1 UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
+	$(BIN)/pytest --capture=sys $(SANITIZED)
 
 bench: setup
 	$(BIN)/python -m benchmarks
