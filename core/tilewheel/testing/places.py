@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import time
 from collections.abc import Callable
@@ -14,7 +15,59 @@ import tilewheel as tw
 from tilewheel.backend import Options
 from tilewheel.backend.discovery import find_target
 from tilewheel.call.runtime.views import DEVICE_NAMES, HOST
+from tilewheel.ir import Array, Mode
 from tilewheel.testing.kernels.rows import outer_difference
+
+_GUARD_BYTES = 256
+_DATA_AT, _STRIDES_AT = 32, 64
+"""In a DLManagedTensorVersioned."""
+
+
+def _torch() -> Any:
+    return importlib.import_module("torch")
+
+
+class _Copy:
+    """An array on a device, between guards of all ones: NaN to a stray read, and a witness to a stray write."""
+
+    def __init__(self, array: Array, device: str) -> None:
+        array, size = array if array.flags.aligned and array.size else array.copy(), array.itemsize
+        backwards = tuple(dimension for dimension, stride in enumerate(array.strides) if stride < 0)
+        forwards = np.flip(array, backwards) if backwards else array
+        low, high = np.lib.array_utils.byte_bounds(forwards) if array.size else (0, 0)
+        start = _GUARD_BYTES + low % 16
+        host = np.full(start + high - low + _GUARD_BYTES, 255, np.uint8)
+        np.ndarray(array.shape, array.dtype, host, start, forwards.strides if array.size else None)[...] = forwards
+        memory = _torch().from_numpy(host).to(device)
+        strides = [stride // size for stride in forwards.strides]
+        tensor = memory.view(getattr(_torch(), array.dtype.name)).as_strided(array.shape, strides, start // size)
+        self.array = _Reversed(tensor, backwards) if backwards else tensor
+        self._guards = memory[:start], memory[-_GUARD_BYTES:]
+
+    def is_intact(self) -> bool:
+        return all((guard.cpu().numpy() == 255).all() for guard in self._guards)
+
+
+class _Reversed:
+    """A tensor read backwards along some dimensions, which DLPack can say and PyTorch cannot."""
+
+    def __init__(self, tensor: Any, dimensions: tuple[int, ...]) -> None:
+        self.tensor, self.dimensions, self.device = tensor, dimensions, tensor.device
+        signed = [-stride if place in dimensions else stride for place, stride in enumerate(tensor.stride())]
+        self._strides = (ctypes.c_int64 * len(signed))(*signed)
+        self.__dlpack_device__ = tensor.__dlpack_device__
+
+    def __array_namespace__(self) -> Any:
+        return _torch()
+
+    def __dlpack__(self, **request: Any) -> object:
+        tensor, prototype = self.tensor, ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        capsule = tensor.__dlpack__(**request | {"max_version": (1, 0)})
+        address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        first = sum((tensor.shape[place] - 1) * tensor.stride(place) for place in self.dimensions)
+        ctypes.c_uint64.from_address(address + _DATA_AT).value += first * tensor.element_size()
+        ctypes.c_uint64.from_address(address + _STRIDES_AT).value = ctypes.addressof(self._strides)
+        return capsule
 
 
 @dataclass(frozen=True)
@@ -32,24 +85,40 @@ class Place:
         return tw.compile(kernel, self.target, options, simulate=self.is_simulated)
 
     def on_numpy(self, kernel: tw.Kernel, options: Options | None = None) -> Callable[..., Any]:
-        """The kernel as a function of NumPy arrays, passed by name."""
-        compiled = self.compile(kernel, options)
-        return lambda **arguments: self.download(compiled(**{n: self.upload(v) for n, v in arguments.items()}))
+        """The kernel as a function of NumPy arrays. On a device, a write just outside one is an `AssertionError`."""
+        compiled, parameters = self.compile(kernel, options), kernel.signature.parameters
+        if (device := self.torch_device) is None:
+            return compiled
+
+        def run(*positional: Any, **named: Any) -> Any:
+            given = {parameter.name: value for parameter, value in zip(parameters, positional, strict=False)} | named
+            if not any(isinstance(value, np.ndarray) for value in given.values()):
+                # With no input, only the outputs can say which device is meant.
+                made = tw.interpret(kernel, strict=False)(**given)
+                outputs = [parameter.name for parameter in parameters if parameter.mode is not Mode.IN]
+                given |= zip(outputs, map(np.zeros_like, made if isinstance(made, tuple) else [made]), strict=True)
+            copies = {name: _Copy(value, device) for name, value in given.items() if isinstance(value, np.ndarray)}
+            results = self.download(compiled(**given | {name: copy.array for name, copy in copies.items()}))
+            for name, copy in copies.items():
+                assert copy.is_intact(), f"{kernel.__name__} wrote outside `{name}`"
+            return results
+
+        return run
 
     def upload(self, value: Any) -> Any:
-        if self.torch_device is None or not isinstance(value, np.ndarray):
-            return value
-        torch = importlib.import_module("torch")
-        # As integers, since PyTorch does not know ml_dtypes' floats.
-        bits = torch.from_numpy(value.copy().view(f"i{value.itemsize}"))
-        return bits.to(self.torch_device).view(getattr(torch, value.dtype.name))
+        """On a device, an array keeps its strides and its address modulo 16."""
+        is_sent = self.torch_device is not None and isinstance(value, np.ndarray)
+        return _Copy(value, str(self.torch_device)).array if is_sent else value
 
     def download(self, value: Any) -> Any:
         if self.torch_device is None or value is None:
             return value
         if isinstance(value, tuple):
             return tuple(map(self.download, value))
-        bits = value.view(getattr(importlib.import_module("torch"), f"int{8 * value.element_size()}"))
+        if isinstance(value, _Reversed):
+            return np.flip(self.download(value.tensor), value.dimensions)
+        # As integers, since PyTorch does not know ml_dtypes' floats.
+        bits = value.view(getattr(_torch(), f"int{8 * value.element_size()}"))
         return bits.cpu().numpy().view(str(value.dtype).removeprefix("torch."))
 
     def seconds(self, call: Callable[[], object], budget: float = 0.2) -> float:
@@ -60,7 +129,7 @@ class Place:
             for _ in range(count):
                 call()
             if self.torch_device is not None:
-                getattr(importlib.import_module("torch"), self.torch_device).synchronize()
+                getattr(_torch(), self.torch_device).synchronize()
             return (time.perf_counter() - start) / count
 
         batch(1)
