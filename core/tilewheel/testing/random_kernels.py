@@ -1,25 +1,38 @@
-"""Compares a backend with the interpreter on random kernels, extents and strides. Needs Hypothesis."""
+"""Random kernels with their calls, and the comparison of a backend with the interpreter on them.
+
+`python -m tilewheel.testing.fuzz` runs many. Only the strategy and `shrink` need Hypothesis.
+
+Example:
+    @given(random_kernels())
+    def test_matches_the_interpreter(random):
+        random.check(lambda kernel: tw.compile(kernel, "mybackend"))
+"""
 
 from __future__ import annotations
 
+import functools
 import linecache
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from hypothesis import strategies
 
 import tilewheel as tw
+from tilewheel import interpreter, ir
+from tilewheel.frontend import trace
 from tilewheel.ir import DTYPES, Array, DType
-from tilewheel.testing.random_source import DIMS, INPUT_BOUND, Operand, Writer
+from tilewheel.testing.random_arrays import make_array
+from tilewheel.testing.random_source import EXTENTS, LARGEST_EXTENT, Choices, Operand, Writer
 
-EXTENTS = (0, 1, 1, 2, 3, 5, 7, 13, 16, 17, 33, 37, 65)
-_MOST_OPERANDS = 28
-"""GPU languages bind about thirty buffers."""
-_INTERPRETER_TILES = (32, 11)
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+__all__ = ["EXTENTS", "RandomKernel", "Recipe", "random_kernel", "random_kernels"]
+
+_OTHER_EXTENTS = (0, 1, 1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 47, 63, 64, 65)
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,11 +41,30 @@ class RandomKernel:
     operands: tuple[Operand, ...]
     extents: dict[str, int]
     seed: int
+    """Of the operands' values."""
+    scalars: Mapping[str, int] = field(default_factory=dict)
+    variant: Mapping[str, DType] = field(default_factory=dict)
+    other_extents: Mapping[str, int] | None = None
+    """Those of a second call of the same compiled kernel."""
+    features: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
-        return f"# {self.extents}, seed {self.seed}\n{self.source}"
+        calls = " and then ".join(str(dict(extents)) for extents in self._calls)
+        notes = [f"# extents {calls}; scalars {self.scalars}; values from seed {self.seed}"]
+        for each in self.operands:
+            facts = [f"{each.values} values"] * (each.values != "small") + [each.layout] * (each.layout != "contiguous")
+            facts += [f"tolerance {each.tolerance:.2g}"] * bool(each.tolerance)
+            notes += [f"# {each.name}: {', '.join(facts)}"] * bool(facts)
+        return "\n".join([*notes, self.source])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RandomKernel, tuple(getattr(self, each.name) for each in fields(self))
 
     def load(self) -> tw.Kernel:
+        return self._kernel
+
+    @functools.cached_property
+    def _kernel(self) -> tw.Kernel:
         name = f"<random kernel {zlib.crc32(self.source.encode())}>"
         linecache.cache[name] = len(self.source), None, self.source.splitlines(keepends=True), name
         scope: dict[str, Any] = {"__name__": "random_kernel"}
@@ -40,46 +72,124 @@ class RandomKernel:
         kernel: tw.Kernel = scope["random_kernel"]
         return kernel
 
-    def arguments(self) -> list[Any]:
+    @functools.cached_property
+    def program(self) -> ir.Program:
+        return trace(self.load(), dict(self.variant))
+
+    @property
+    def _calls(self) -> list[Mapping[str, int]]:
+        return [self.extents] + [other for other in [self.other_extents] if other and other != self.extents]
+
+    def keywords(self, extents: Mapping[str, int] | None = None) -> dict[str, Any]:
+        """Fresh arguments by name, without the omitted ones."""
         random = np.random.default_rng(self.seed)
-        arrays = [self._array(random, operand) for operand in self.operands]
-        extents = np.broadcast_to(np.int32(0), [self.extents[dim] for dim in DIMS])
-        return [extents, *arrays, int(random.integers(-2, 4))]
+        passed = [operand for operand in self.operands if operand.layout != "omitted"]
+        return {**{each.name: make_array(random, each, extents or self.extents) for each in passed}, **self.scalars}
 
-    def _array(self, random: np.random.Generator, operand: Operand) -> Array:
-        shape = [self.extents[extent] if extent in DIMS else int(extent) for extent in operand.shape]
-        order = random.permutation(len(shape)) if random.random() < 0.2 else np.arange(len(shape))
-        steps = [int(random.choice((1, 1, 1, 1, 1, 1, 2, -1))) for _ in shape]
-        lowest = -INPUT_BOUND // 2 if operand.dtype.min < 0 else 0
-        spaced = [shape[axis] * abs(steps[axis]) for axis in order]
-        whole = np.asarray(random.integers(lowest, INPUT_BOUND + 1, spaced)).astype(operand.dtype.numpy)
-        strided: Any = (*(slice(None, None, step) for step in steps), ...)
-        return np.asarray(whole.transpose(np.argsort(order))[strided])
+    def arguments(self) -> list[Any]:
+        """The same in order. None stands for an omitted operand."""
+        keywords = self.keywords()
+        return [*(keywords.get(operand.name) for operand in self.operands), *self.scalars.values()]
 
-    def check(self, compile: Callable[[tw.Kernel], Callable[..., Any]]) -> None:
-        """Asserts that the compiled kernel gives exactly what the interpreter does, at two tile sizes."""
-        kernel = self.load()
-        functions: list[Callable[..., Any]] = [
-            *(tw.interpret(kernel, tile=tile) for tile in _INTERPRETER_TILES),
-            compile(kernel),
-        ]
-        results = [function(*self.arguments()) for function in functions]
-        expected, *others = [result if isinstance(result, tuple) else (result,) for result in results]
-        for label, other in zip(("the interpreter at another tile size", "the backend"), others, strict=True):
-            for got, want in zip(other, expected, strict=True):
-                wide = want.dtype if want.dtype.kind in "iub" else np.float64
-                np.testing.assert_array_equal(got.astype(wide), want.astype(wide), f"from {label}, for\n{self}")
+    def _interpret(self, extents: Mapping[str, int], tile: int, strict: bool) -> list[Array]:
+        arrays = self.keywords(extents)
+        for operand, memory in zip(self.operands, self.program.operands, strict=True):
+            if operand.layout == "omitted" or operand.mode == "Exclusive":
+                shape = [ir.evaluate_extent(extent, extents) or 0 for extent in memory.shape]
+                arrays[operand.name] = np.zeros(shape, operand.dtype.numpy)
+        interpreter.run(self.program, arrays, extents, self.scalars, strict=strict, tile=tile)
+        return [arrays[operand.name] for operand in self.operands if operand.mode]
+
+    @functools.cached_property
+    def expected(self) -> list[list[Array]]:
+        """The results of each call, on which the interpreter agrees with itself at two tile sizes."""
+        longest = max(self.extents.values(), default=0)
+        coarse, fine = max(32, longest * 2 // 3), max(11, longest // 3 + 1)
+        strict = "indices out of range" not in self.features
+        results = [self._interpret(extents, coarse, strict) for extents in self._calls]
+        self._compare(self._interpret(self.extents, fine, False), results[0], "the interpreter at another tile size")
+        return results
+
+    def _compare(self, results: Sequence[Array], expected: Sequence[Array], label: str) -> None:
+        written = [operand for operand in self.operands if operand.mode]
+        for operand, got, want in zip(written, results, expected, strict=True):
+            heading = f"`{operand.name}` from {label}"
+            assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{heading} is {got.dtype}{got.shape}"
+            if operand.dtype.is_float:
+                with np.errstate(invalid="ignore"):
+                    got, want = got.astype(np.float64), want.astype(np.float64)
+                wrong = ~np.isclose(got, want, 0, operand.tolerance, equal_nan=True)
+            else:
+                wrong = got != want
+            if np.any(wrong):
+                first = tuple(map(int, np.argwhere(wrong)[0]))
+                raise AssertionError(
+                    f"{heading} is wrong in {np.sum(wrong)} cells of {got.shape}: "
+                    f"at {list(first)} it is {got[first]}, and should be {want[first]}"
+                )
+
+    def check(self, compile: Callable[[tw.Kernel], Callable[..., Any]], *, calls: int = 2) -> None:
+        """Asserts that the compiled kernel gives what the interpreter does at two tile sizes.
+
+        Args:
+            calls: 1 leaves out the call with other extents, for which some targets would compile again.
+        """
+        function = compile(self.load())
+        for extents, expected in zip(self._calls[:calls], self.expected, strict=False):
+            results = function(**self.keywords(extents))
+            self._compare(results if isinstance(results, tuple) else (results,), expected, "the backend")
 
 
-def random_kernel(random: Random, dtypes: Sequence[DType] = DTYPES, threads: bool = True) -> RandomKernel:
-    writer = Writer(random, dtypes, threads)
-    source = writer.write()
-    if len(writer.operands) > _MOST_OPERANDS:
-        return random_kernel(random, dtypes, threads)
-    extents = {dim: random.choice(EXTENTS) for dim in DIMS}
-    return RandomKernel(source, tuple(writer.operands), extents, random.randrange(1 << 32))
+@dataclass(frozen=True)
+class Recipe:
+    """What random kernels may use."""
+
+    dtypes: Sequence[DType] = DTYPES
+    """These must hold f32, i32 and boolean."""
+    without: Collection[str] = ()
+    """Names from `random_source.OPTIONAL`."""
+    largest: int = LARGEST_EXTENT
+
+    def make(self, choices: Choices) -> RandomKernel:
+        writer = Writer(choices, self.dtypes, without=self.without, largest=self.largest)
+        source = writer.write()
+        others = {
+            dim: extent if dim in writer.fixed else choices.pick([extent, *(e for e in _OTHER_EXTENTS if e < extent)])
+            for dim, extent in writer.extents.items()
+        }
+        others |= {"V": max(others["V"], 1)} if "V" in others else {}
+        operands, features = tuple(writer.operands), frozenset(writer.features)
+        return RandomKernel(
+            source, operands, writer.extents, choices.byte(), writer.scalars, writer.variant, others, features
+        )
+
+    def seeded(self, random: Random) -> RandomKernel:
+        return self.make(Choices(lambda: random.getrandbits(8)))
 
 
-def random_kernels(dtypes: Sequence[DType] = DTYPES, threads: bool = True) -> strategies.SearchStrategy[RandomKernel]:
+def _recipe(dtypes: Sequence[DType], threads: bool, without: Collection[str], largest: int) -> Recipe:
+    return Recipe(dtypes, {*without, *(() if threads else ("threads", "atomics"))}, largest)
+
+
+def random_kernel(
+    random: Random,
+    dtypes: Sequence[DType] = DTYPES,
+    threads: bool = True,
+    *,
+    without: Collection[str] = (),
+    largest: int = LARGEST_EXTENT,
+) -> RandomKernel:
+    return _recipe(dtypes, threads, without, largest).seeded(random)
+
+
+def random_kernels(
+    dtypes: Sequence[DType] = DTYPES,
+    threads: bool = True,
+    *,
+    without: Collection[str] = (),
+    largest: int = LARGEST_EXTENT,
+) -> SearchStrategy[RandomKernel]:
     """A Hypothesis strategy for valid kernels that use only `dtypes`, which must hold f32, i32 and boolean."""
-    return strategies.integers(0, 1 << 62).map(lambda seed: random_kernel(Random(seed), dtypes, threads))
+    from tilewheel.testing.shrinking import strategy
+
+    return strategy(_recipe(dtypes, threads, without, largest))

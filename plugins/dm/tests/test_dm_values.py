@@ -119,7 +119,8 @@ def test_work_that_is_cut_into_parts_gives_the_same(plans, name):
 
 @pytest.mark.parametrize("seed", [*range(20), *(pytest.param(each, marks=pytest.mark.full) for each in range(20, 55))])
 def test_random_kernels(vendor, seed):
-    random_kernel(Random(seed), dm.RNGD.dtypes, threads=False).check(lambda each: simulated(each, max_steps=9))
+    random = random_kernel(Random(seed), dm.RNGD.dtypes, threads=False, without=["float // and %"], largest=70)
+    random.check(lambda each: simulated(each, max_steps=9), calls=1)
 
 
 def test_an_f32_dot_keeps_all_its_bits(vendor, examples):

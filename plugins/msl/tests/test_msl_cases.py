@@ -31,12 +31,6 @@ def test_options_keep_the_result(compiled, name, options):
     check(case, compiled(case.kernel, **options))
 
 
-def random_seeds():
-    for seed in range(150):
-        if len(random_kernel(Random(seed), DTYPES).operands) < 30:
-            yield pytest.param(seed, marks=[pytest.mark.full] * (seed >= 30))
-
-
-@pytest.mark.parametrize("seed", list(random_seeds()))
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 30)) for seed in range(150)])
 def test_random_kernels(compiled, seed):
-    random_kernel(Random(seed), DTYPES).check(compiled)
+    random_kernel(Random(seed), DTYPES, without=["64-bit atomics"]).check(compiled)
