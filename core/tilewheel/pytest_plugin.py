@@ -15,6 +15,9 @@ def pytest_load_initial_conftests(args: list[str], parser: pytest.Parser) -> Non
     group.addoption(
         "--backend-differs", action="append", default=[], metavar="CASE", help="a case whose difference its docs state"
     )
+    group.addoption(
+        "--backend-largest", type=int, metavar="N", help="for a slow simulator: skip cases of more input elements"
+    )
     group.addoption("--feature-table", metavar="FILE", help="a Markdown file in which to write its column")
 
 

@@ -218,6 +218,7 @@ CASES = [
         "dot_scaled",
         product_scaled_reference,
         ragged=lambda d: (*scaled_side(d, 37, 160), *scaled_side(d, 70, 160)),
+        small=lambda d: (*scaled_side(d, 3, 64), *scaled_side(d, 5, 64)),
     ),
     *cases(
         product_of_computed,
