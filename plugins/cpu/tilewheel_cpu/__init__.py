@@ -11,6 +11,7 @@ from tilewheel_cpu.code import Code
 from tilewheel_cpu.options import CpuOptions, read_options
 from tilewheel_cpu.planning import make_plan
 from tilewheel_cpu.printing import print_plan
+from tilewheel_cpu.sums import Batch
 from tilewheel_cpu.targets import CpuTarget, find_target
 from tilewheel_cpu.tiling import Tiling
 
@@ -38,7 +39,7 @@ def tuning_space(program: Program, target: CpuTarget) -> list[Options]:
         (axis.name, size): None
         for axis, role in roles.items()
         for size in (role.most // 4, role.most // 2, role.most * 2)
-        if axis.size is None
+        if axis.size is None and not isinstance(axis, Batch)
     }
     return [*({"tiles": {name: size}} for name, size in sizes), {"threads": 1}]
 

@@ -28,6 +28,8 @@ def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions)
         flags = (*_FLAGS, *ISA_FLAGS[isa], f"-DTW_ISA={isa}")
         table = ("-DTW_ALL_ISAS" if len(target.isas) > 1 else "-DTW_ONLY_ISA",) if isa == target.isas[0] else ()
         sources.append(Source(f"{plan.program.symbol}.c", text, (*flags, *table)))
+        if any(nest.crossing for nest in plan.nests()):
+            sources.append(Source("tw_cpu_transpose.c", runtime["tw_cpu_transpose.c"], flags))
         kinds = {product.kind for product in plan.products.values()}
         if "pairs" in kinds:
             kinds = kinds - ({"pairs"} if isa != "avx512" else set()) | {"f32"}

@@ -105,10 +105,12 @@ class Code:
 
     def pitch(self, buffer: Buffer, axis: Axis | None) -> str:
         """The elements between neighbours along `axis`, or in the whole tile. Short tiles are stored densely."""
-        if buffer in self.borrowed and axis is buffer.axes[0]:
-            return self.borrowed[buffer][1]
         inner = [self.count(other) for other in buffer.axes[buffer.axes.index(axis) + 1 if axis else 0 :]]
-        return " * ".join([*inner[:-1], f"padded({inner[-1]})"]) if inner else "1"
+        if not inner:
+            return "1"
+        return " * ".join(
+            [*inner[:-1], self.borrowed[buffer][1] if buffer in self.borrowed else f"padded({inner[-1]})"]
+        )
 
     def address(self, value: Value, at_start: Sequence[Axis] = ()) -> str:
         """Of a stored tile's element at the current position, or at position 0 along the axes `at_start`."""

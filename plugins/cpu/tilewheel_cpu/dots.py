@@ -1,74 +1,115 @@
-"""Prints a `Dot`: lists of the lines of both sides, and a call of the runtime's product."""
+"""Prints a `Dot`: lists of the lines of both sides, and a call of the runtime's product.
+
+The steps of an accumulation are collected as segments until they are deep enough to be worth a pass over the result.
+"""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 from tilewheel import ir
 from tilewheel.ir import Axis
 
 from tilewheel_cpu.code import Code
-from tilewheel_cpu.fusion import computed_inputs
 from tilewheel_cpu.layout import line_along
+from tilewheel_cpu.lines import list_lines, list_lines_of_tile
 from tilewheel_cpu.products import Product, Side
-from tilewheel_cpu.scalars import Position
 from tilewheel_cpu.spellings import memory_type
 
 
-def print_product(code: Code, product: Product) -> None:
-    dot, rows, (column,) = product.dot, product.left.axes, product.right.axes
-    code.note(dot.location)
-    accumulates = "true" if dot.addend else "false"
-    if dot in code.plan.zero_started:
-        level, _ = code.plan.zero_started[dot]
-        accumulates = f"{code.start(level.axis)} != {code.scalar(level.start)}"
-    if dot.addend:
-        code.copy_tile(dot, dot.addend)
-    with code.loops(product.outer):
-        left, right = (_print_side(code, side, dot.over) for side in (product.left, product.right))
-        with code.block(f"DOT({product.kind})(&(tw_cpu_dot)", "});"):
-            stride = code.pitch(code.plan.buffers[dot], rows[-1]) if rows else "0"
-            code.line(f".result = {code.address(dot, (*rows, column))}, .stride = {stride},")
-            row_count = " * ".join(map(code.count, rows)) or "1"
-            code.line(f".rows = {row_count}, .columns = {code.count(column)}, .depth = {code.count(dot.over)},")
-            code.line(f".left = {left}, .right = {right}, .accumulates = {accumulates},")
-            code.line(f".work = {code.reserve('dot_work', 'char', ['TW_CPU_DOT_WORK'])},")
+class Dots:
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self._collected: dict[ir.Dot, str] = {}
+        """The names of the `tw_cpu_dot`s that last through a loop."""
+        self._started: dict[ir.Dot, str] = {}
+        """For other accumulations from zero, the names of whether a step has run."""
 
+    @contextlib.contextmanager
+    def around(self, loop: ir.Loop) -> Iterator[None]:
+        """Starts and ends the accumulations whose outermost loop this is."""
+        code, endings = self.code, []
+        for dot, accumulation in code.plan.accumulations.items():
+            product = code.plan.products[dot]
+            if accumulation.loop is not loop:
+                continue
+            if product.left.in_place and product.right.in_place and not product.outer:
+                name = self._declare(product, "false" if accumulation.is_from_zero else "true", is_collected=True)
+                self._collected[dot] = name
+                endings.append(f"if ({name}.segments || !{name}.accumulates) MULTIPLY({product.kind}, {name});")
+            elif accumulation.is_from_zero:
+                name = self._started[dot] = code.names.fresh("is_started")
+                code.line(f"bool {name} = false;")
+                endings.append(f"if (!{name}) clear_rows({self._result(product, dot.axes)});")
+        yield
+        for line in endings:
+            code.line(line)
 
-def _print_side(code: Code, side: Side, depth: Axis) -> str:
-    value = side.value
-    stem = value.memory.name if isinstance(value, ir.Load) else value.name
-    name, lines, spare = (code.names.fresh(f"{stem}_{part}") for part in ("side", "lines", "spare"))
-    sizes = [code.size(axis) for axis in side.axes]
-    code.reserve(lines, "address", [f"maximum_i64({' * '.join(sizes) or 1}, {code.size(depth)})"])
-    code.reserve(spare, memory_type(value.dtype), [*sizes, code.size(depth)])
-    code.line(f"tw_cpu_side {name} = {{{lines}, SIDE_{value.dtype}}};")
+    def print_product(self, product: Product) -> None:
+        code, dot = self.code, product.dot
+        code.note(dot.location)
+        if name := self._collected.get(dot):
+            multiply = f"MULTIPLY({product.kind}, {name});"
+            code.line(f"if ({name}.segments && {name}.depth != {code.count(dot.over)}) {multiply}")
+            self._add_segment(product, name)
+            code.line(f"if ({name}.segments == most_segments({code.size(dot.over)})) {multiply}")
+            return
+        if dot.addend:
+            code.copy_tile(dot, dot.addend)
+        with code.loops(product.outer):
+            name = self._declare(product, self._started.get(dot, "true" if dot.addend else "false"))
+            self._add_segment(product, name)
+            code.line(f"MULTIPLY({product.kind}, {name});")
+        if dot in self._started:
+            code.line(f"{self._started[dot]} = true;")
 
-    def print_lines(along: Axis) -> None:
-        if along is depth:
-            code.line(f"{name}.along_depth = true;")
-        code.line("i64 line = 0;")
-        with code.loops(side.axes if along is depth else [depth]):
-            position = Position(code)
-            if side.in_place:
-                assert isinstance(value, ir.Load)
-                position.prepare(computed_inputs(value))
-                found, fill = position.line(value, along), position.fill_bits(value)
-            else:
-                found, fill = _line_of_tile(code, value, along), "0"
-            code.line(f"{lines}[line] = read_line({found}, {spare} + line * {code.count(along)}, {fill});")
-            code.line("++line;")
+    def _result(self, product: Product, axes: tuple[Axis, ...]) -> str:
+        """The start, the pitch, the rows and the columns of the result's part that has these axes."""
+        code, buffer = self.code, self.code.plan.buffers[product.dot]
+        *rows, column = (axis for axis in buffer.axes if axis in axes)
+        pitch, count = code.pitch(buffer, rows[-1]) if rows else "0", " * ".join(map(code.count, rows)) or "1"
+        return f"{code.address(product.dot, axes)}, {pitch}, {count}, {code.count(column)}"
 
-    with contextlib.ExitStack() as stack:
-        if len(side.along) == 1:
-            stack.enter_context(code.block())
-        else:
+    def _declare(self, product: Product, accumulates: str, is_collected: bool = False) -> str:
+        code, depth = self.code, self.code.size(product.dot.over)
+        name, segments = code.names.fresh("dot"), [f"most_segments({depth})"] * is_collected
+        with code.block(f"tw_cpu_dot {name} =", "};"):
+            code.line(f"{self._result(product, product.left.axes + product.right.axes)},")
+            for field, side in (("left", product.left), ("right", product.right)):
+                sizes = [code.size(axis) for axis in side.axes]
+                most = f"maximum_i64({' * '.join(sizes) or 1}, {depth})"
+                lines = code.reserve(f"{name}{field}", "address", [most, *segments])
+                code.reserve(f"{lines}_spare", memory_type(side.value.dtype), [*sizes, depth, *segments])
+                code.line(f".{field} = {{{lines}, SIDE_{side.value.dtype}}},")
+            work = code.reserve("dot_work", "char", ["TW_CPU_DOT_WORK"])
+            code.line(f".accumulates = {accumulates}, .work = {work},")
+        return name
+
+    def _add_segment(self, product: Product, name: str) -> None:
+        self._print_side(product.left, product.dot.over, name, "left")
+        self._print_side(product.right, product.dot.over, name, "right")
+        self.code.line(f"{name}.depth = {self.code.count(product.dot.over)}, ++{name}.segments;")
+
+    def _print_side(self, side: Side, depth: Axis, name: str, field: str) -> None:
+        code, value, lines = self.code, side.value, f"{name}{field}"
+
+        def print_lines(along: Axis, head: str) -> None:
+            axes = side.axes if along is depth else (depth,)
+            with code.block(head):
+                if along is depth:
+                    code.line(f"{name}.{field}.along_depth = true;")
+                if side.in_place:
+                    assert isinstance(value, ir.Load)
+                    first = " * ".join([f"{name}.segments", *map(code.count, axes)])
+                    list_lines(code, value, along, axes, lines, f"{lines}_spare", first)
+                else:
+                    list_lines_of_tile(code, value, along, axes, lines, f"{lines}_spare")
+
+        if len(side.along) > 1:
             usual, other = (_stride(code, value, axis) for axis in side.along)
-            with code.block(f"if ({usual} != 1 && {other} == 1)"):
-                print_lines(side.along[1])
-            stack.enter_context(code.block("else"))
-        print_lines(side.along[0])
-    return name
+            print_lines(side.along[1], f"if ({usual} != 1 && {other} == 1)")
+        print_lines(side.along[0], "else" * (len(side.along) > 1))
 
 
 def _stride(code: Code, load: ir.Value, axis: Axis) -> str:
@@ -76,9 +117,3 @@ def _stride(code: Code, load: ir.Value, axis: Axis) -> str:
     line = line_along(load, axis)
     assert line is not None
     return code.stride(load.memory, line.place)
-
-
-def _line_of_tile(code: Code, tile: ir.Value, along: Axis) -> str:
-    count, pitch = code.count(along), code.pitch(code.plan.buffers[tile], along)
-    start = f"(char*)({code.address(tile, [along])})"
-    return f"LINE({memory_type(tile.dtype)}, {start}, 0, true, 0, 1, {count}, {pitch}, {count})"

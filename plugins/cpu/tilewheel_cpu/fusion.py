@@ -28,6 +28,8 @@ class Nest:
     roots: list[Node] = field(default_factory=list)
     written: set[ir.Memory] = field(default_factory=set)
     """The writable memories that it touches."""
+    crossing: Axis | None = None
+    """If its one root is a load that must be transposed, the axis along which that lies in memory."""
 
 
 Step = Nest | Product | Node
@@ -108,6 +110,8 @@ class Fusion:
                 product = self._products[node]
                 needs_tile.update(side.value for side in (product.left, product.right) if not side.in_place)
                 needs_tile.update(filter(None, [node.addend]))
+            elif self._layout.crossing(node):
+                continue
             elif isinstance(node, ir.Const | ir.Index | ir.Map | ir.Load) and node.axes and self.is_vector(node):
                 args = (costs.get(arg, 1) for arg in computed_inputs(node) if arg.axes)
                 costs[node] = cost_of(node) + sum(cost if cost <= CHEAP else 1 for cost in args)
@@ -135,8 +139,8 @@ class Fusion:
             return root.memory is not value.memory or is_same_cell
         if cost <= CHEAP:
             return True
-        is_locked = isinstance(root, ir.Store) and root.memory in self._sharing.locked
-        return is_alone and loop_axes(root) == value.axes and self.is_vector(root) and not is_locked
+        is_guarded = isinstance(root, ir.Store) and root.memory in self._sharing.guarded
+        return is_alone and loop_axes(root) == value.axes and self.is_vector(root) and not is_guarded
 
     def expand(self, values: Iterable[Value]) -> tuple[list[Value], list[Value]]:
         """The inlined values that `values` are or need, in program order; and the others that those rest on."""
@@ -179,13 +183,14 @@ class Fusion:
         # A reduction is complete only after its nest.
         earliest = max((made_by[v] + isinstance(v, ir.Reduce) for v in leaves if v in made_by), default=0)
         earliest = max(earliest, len(steps) - (1 if written else _LOOK_BACK))
-        for place in reversed(range(earliest, len(steps))):
+        crossing = self._layout.crossing(root)
+        for place in reversed(range(earliest, len(steps))) if is_vector and not crossing else ():
             nest = steps[place]
-            if isinstance(nest, Nest) and nest.axes == axes and nest.is_vector and is_vector:
-                is_locked = not self._sharing.locked.isdisjoint(written | nest.written)
-                if not is_locked and written.isdisjoint(nest.written) and len(nest.roots) < _MOST_ROOTS:
+            if isinstance(nest, Nest) and nest.axes == axes and nest.is_vector and not nest.crossing:
+                is_guarded = not self._sharing.guarded.isdisjoint(written | nest.written)
+                if not is_guarded and written.isdisjoint(nest.written) and len(nest.roots) < _MOST_ROOTS:
                     nest.roots.append(root)
                     nest.written |= written
                     return place
-        steps.append(Nest(axes, is_vector, [root], written))
+        steps.append(Nest(axes, is_vector, [root], written, crossing))
         return len(steps) - 1

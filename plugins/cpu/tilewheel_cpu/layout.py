@@ -65,6 +65,14 @@ class Layout:
         """Outermost first."""
         return tuple(sorted(set(axes), key=self._ranks.__getitem__))
 
+    def crossing(self, node: ir.Node) -> Axis | None:
+        """For a load that must be transposed, the axis along which it lies in memory."""
+        if not isinstance(node, ir.Load) or len(node.axes) < 2 or node.dtype is ir.boolean:
+            return None
+        form, last = linear_form(node.indices[-1]), self.sorted(node.axes)[-1]
+        axis = form.unit_axis if form else None
+        return axis if axis and axis is not last and line_along(node, axis) and line_along(node, last) else None
+
     def __contains__(self, axis: Axis) -> bool:
         return axis in self._ranks
 

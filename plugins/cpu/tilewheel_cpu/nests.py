@@ -2,40 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tilewheel import ir
 from tilewheel.ir import Value
 
 from tilewheel_cpu import spellings
 from tilewheel_cpu.code import Code, bare
 from tilewheel_cpu.fusion import Nest, computed_inputs
-from tilewheel_cpu.prefetching import Prefetch
+from tilewheel_cpu.lines import list_lines
+from tilewheel_cpu.prefetching import Fetches
 from tilewheel_cpu.scalars import Position
 from tilewheel_cpu.spellings import from_memory, literal, memory_type, operation, to_memory, value_type
+from tilewheel_cpu.sums import RunningReduce
 
 _LONGEST_INLINE_TEXT = 70
 
 
-def print_nest(code: Code, nest: Nest, prefetches: Sequence[Prefetch]) -> None:
+def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
     buffers = code.plan.buffers
     roots = [root for root in nest.roots if not _is_already_there(code, root, nest)]
     if not roots:
         return
     for root in roots:
         code.note(root.location)
-        if isinstance(root, ir.Reduce):
+        if isinstance(root, ir.Reduce) and not isinstance(root, RunningReduce):
             _start_reduction(code, root, nest)
-    if nest.is_vector:
+    if nest.crossing:
+        _print_transposition(code, nest, nest.crossing, fetches)
+    elif nest.is_vector:
         with code.loops(nest.axes[:-1]):
-            _Row(code, nest, roots).print(prefetches)
-        return
-    with code.loops(nest.axes):
-        position, (root,) = Position(code), roots
-        position.prepare(computed_inputs(root))
-        position.statement(root)
-        if isinstance(root, Value) and root in buffers:
-            code.line(f"*({code.address(root)}) = {position.of(root)};")
+            _Row(code, nest, roots).print(fetches)
+    else:
+        with code.loops(nest.axes):
+            position, (root,) = Position(code), roots
+            position.prepare(computed_inputs(root))
+            position.statement(root)
+            if isinstance(root, Value) and root in buffers:
+                code.line(f"*({code.address(root)}) = {position.of(root)};")
+
+
+def _print_transposition(code: Code, nest: Nest, along: ir.Axis, fetches: Fetches | None) -> None:
+    (load,), across = nest.roots, nest.axes[-1]
+    assert isinstance(load, ir.Load)
+    lines, spare = (code.names.fresh(f"{load.memory.name}_{part}") for part in ("lines", "spare"))
+    code.reserve(lines, "address", [code.size(across)])
+    code.reserve(spare, memory_type(load.dtype), [code.size(across), code.size(along)])
+    ahead = f"{fetches.reach} ? {fetches.aheads[load]} : 0" if fetches else "0"
+    others = [axis for axis in nest.axes[:-1] if axis is not along]
+    with code.block(f"if ({code.stride(load.memory, len(load.indices) - 1)} == 1)"), code.loops(others):
+        list_lines(code, load, along, [across], lines, spare)
+        tile = f"{code.address(load, [along, across])}, {code.pitch(code.plan.buffers[load], along)}"
+        sizes = f"{code.count(across)}, {code.count(along)}, sizeof *{spare}"
+        code.line(f"TRANSPOSE({tile}, {lines}, {sizes}, {ahead});")
+    with code.block("else"), code.loops(nest.axes[:-1]):
+        _Row(code, nest, nest.roots).print(None)
 
 
 def _is_already_there(code: Code, root: ir.Node, nest: Nest) -> bool:
@@ -75,15 +94,15 @@ class _Row:
         self.after: list[str] = []
         self.needs_lanes = False
 
-    def print(self, prefetches: Sequence[Prefetch]) -> None:
+    def print(self, fetches: Fetches | None) -> None:
         code, fusion = self.code, self.code.plan.fusion
         inputs = [value for root in self.roots for value in computed_inputs(root)]
         self.position.prepare(inputs, without=self.axis)
         inlined = [value for value in fusion.expand(inputs)[0] if self.axis in value.axes]
         uses = [value for node in inlined for value in computed_inputs(node)] + inputs
         self.shared = {value for value in uses if value.name or uses.count(value) > 1}
-        for prefetch in prefetches:
-            self._prefetch(prefetch)
+        if fetches:
+            self._fetch(fetches)
         for root in self.roots:
             for value in fusion.expand(computed_inputs(root))[0]:
                 if self.axis in value.axes and value not in self.vectors:
@@ -135,6 +154,10 @@ class _Row:
                 return f"splat_{value_type(node.dtype)}({bare(code.scalar(node))})"
             case ir.Index():
                 return f"(LANES + (i32)({code.start(self.axis)} + {self.at}))"
+            case ir.Map("div", (x, y)) if node.dtype is ir.f32 and self.axis not in y.axes:
+                divisor = code.names.fresh("by")
+                code.line(f"const divisor {divisor} = divisor_of({self._vector(y)}[0]);")
+                return f"divide({bare(self._vector(x))}, {divisor})"
             case ir.Map(_, args):
                 return spellings.spell(node, list(map(self._vector, args)), is_vector=True)
         assert isinstance(node, ir.Load)
@@ -217,13 +240,11 @@ class _Row:
         ]
         return sums
 
-    def _prefetch(self, prefetch: Prefetch) -> None:
-        code, access = self.code, prefetch.access
-        name = code.names.fresh(f"{access.memory.name}_later")
-        offset = self.position.locate(access, at_start=[self.axis])[1]
-        if prefetch.ahead:
-            place, variable = prefetch.ahead
-            distance = code.count(variable) if isinstance(variable, ir.Axis) else 1
-            offset += f" + {distance} * {code.stride(access.memory, place)}"
-        code.line(f"const i64 {name} = {offset};")
-        self.body.append(f"PREFETCH({code.names.of(access.memory)}, {name} + {self.at}, {int(not prefetch.ahead)});")
+    def _fetch(self, fetches: Fetches) -> None:
+        code, prefetches = self.code, []
+        for stream, ahead in fetches.aheads.items():
+            later = code.names.fresh(f"{stream.memory.name}_later")
+            code.line(f"const i64 {later} = {self.position.locate(stream, at_start=[self.axis])[1]} + {ahead};")
+            prefetches.append(f"  PREFETCH({code.names.of(stream.memory)}, {later} + part);")
+        part = f"part_of({code.count(self.axis)}, {self.at}, {fetches.start}, {fetches.length}, {fetches.reach})"
+        self.body += [f"if ({fetches.reach}) {{", f"  const i64 part = {part};", *prefetches, "}"]

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from tilewheel import ir
 from tilewheel.ir import Axis, Node, Value
 
+from tilewheel_cpu.accumulations import Accumulation, find_accumulations
 from tilewheel_cpu.fusion import Fusion, Nest, Step
 from tilewheel_cpu.layout import Layout
 from tilewheel_cpu.preparing import prepare
 from tilewheel_cpu.products import Product, see_product
 from tilewheel_cpu.sharing import Sharing, find_sharing
+from tilewheel_cpu.sums import RunningReduce, batch_sums, continue_reductions
+from tilewheel_cpu.widening import widen_ranges
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,38 +34,29 @@ class Plan:
     sharing: Sharing
     products: dict[ir.Dot, Product]
     fusion: Fusion
-    zero_started: dict[ir.Dot, tuple[ir.Tiles, ir.Carry]]
-    """Dots that add onto a carry which starts as zeros. Their first step writes, so nothing clears it first."""
+    accumulations: dict[ir.Dot, Accumulation]
     steps: dict[Node, list[list[Step]]] = field(default_factory=dict)
     """For each block of each region."""
     buffers: dict[Value, Buffer] = field(default_factory=dict)
 
+    def nests(self) -> Iterator[Nest]:
+        return (step for arms in self.steps.values() for steps in arms for step in steps if isinstance(step, Nest))
+
 
 def make_plan(program: ir.Program) -> Plan:
-    program = ir.expand_scaled_dots(program)
+    program = batch_sums(widen_ranges(ir.expand_scaled_dots(program)))
     layout = Layout(program)
-    program = prepare(program, layout)
+    program = prepare(continue_reductions(program, layout), layout)
     sharing = find_sharing(program)
     products = {node: see_product(node, layout) for node in ir.walk(program) if isinstance(node, ir.Dot)}
     fusion = Fusion(program, layout, sharing, products)
-    plan = Plan(program, layout, sharing, products, fusion, dict(_zero_started(program)))
-    skipped = {carry.initial for _, carry in plan.zero_started.values()}
+    plan = Plan(program, layout, sharing, products, fusion, find_accumulations(program))
+    skipped = {found.carry.initial for found in plan.accumulations.values() if found.is_from_zero}
     for node in ir.walk(program):
         if isinstance(node, ir.Region):
             plan.steps[node] = [fusion.steps(block, skipped) for block in ir.blocks(node)]
     _Allocation(plan, program.grid, 0).run()
     return plan
-
-
-def _zero_started(program: ir.Program) -> Iterator[tuple[ir.Dot, tuple[ir.Tiles, ir.Carry]]]:
-    readers = ir.users(program)
-    for loop in ir.walk(program):
-        if isinstance(loop, ir.Loop) and isinstance(loop.over, ir.Tiles):
-            for carry in loop.carries:
-                match carry.initial, readers[carry.inside]:
-                    case ir.Map(args=[ir.Const(0)]), [ir.Dot() as dot] if dot.addend is carry.inside:
-                        if dot in loop.body:
-                            yield dot, (loop.over, carry)
 
 
 def reads(plan: Plan, step: Step) -> Iterator[Value]:
@@ -111,7 +105,9 @@ class _Allocation:
             holder = self.holders[self.homes[root]]
             is_free = self.last_read.get(holder, -1) <= place and holder not in nest.roots
             self._hold(root, self.homes[root] if is_free else self._fresh(root))
-        elif isinstance(root, ir.Reduce):
+        elif isinstance(root, RunningReduce):
+            self._hold(root, self.plan.buffers[root.carry])
+        elif isinstance(root, ir.Reduce) or nest.crossing:
             self._place(root, place, [])
         elif root in self.last_read or isinstance(root, ir.Scan):
             self._place(root, place, self.reads[place])

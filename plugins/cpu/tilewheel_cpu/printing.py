@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 
 from tilewheel import ir
 
-from tilewheel_cpu.blocks import Blocks
 from tilewheel_cpu.code import Code
 from tilewheel_cpu.options import CpuOptions
 from tilewheel_cpu.planning import Plan
 from tilewheel_cpu.scalars import Position
 from tilewheel_cpu.spellings import from_memory, memory_type
+from tilewheel_cpu.threads import BlocksWithThreads
 from tilewheel_cpu.tiling import Tiling
-
-_NOMINAL_THREADS = 8
-"""Where the bits must not depend on the number of threads, tiles are sized as if for this many."""
 
 
 def print_plan(plan: Plan, options: CpuOptions) -> str:
@@ -70,7 +66,7 @@ def _print_memories(code: Code) -> None:
 
 
 def _print_run(code: Code, tiling: Tiling) -> None:
-    blocks, sharing = Blocks(code), code.plan.sharing
+    blocks, sharing = BlocksWithThreads(code), code.plan.sharing
     code.line("const tw_call* const call = job->call;")
     _print_arguments(code)
     _print_memories(code)
@@ -79,7 +75,7 @@ def _print_run(code: Code, tiling: Tiling) -> None:
     scratch_goes_at = len(code.lines)
 
     # The instances' numbers are counted like an odometer, since a division is slow beside a small instance.
-    numbers = {level: f"{code.names.of(ir.level_variable(level))}step" for level in sharing.parallel}
+    numbers = {level: f"{code.names.of(ir.level_variable(level))}step" for level in sharing.levels}
     code.line("u64 rest = first;")
     for level, number in reversed(numbers.items()):
         code.line(f"const i64 {number}s = {code.count_of(level)};")
@@ -87,10 +83,9 @@ def _print_run(code: Code, tiling: Tiling) -> None:
     with code.block("for (i64 instance = first; instance < stop; ++instance)"):
         for level, number in numbers.items():
             blocks.enter(level, number)
-        with contextlib.ExitStack() as stack:
-            for level in sharing.ordered:
-                stack.enter_context(blocks.repeat(level))
-            blocks.print_arm(code.plan.program.grid)
+        blocks.print_arm(code.plan.program.grid)
+        if sharing.in_turn:
+            code.line("tw_cpu_pass_turn(job, instance);")
         if numbers:
             code.line(f"(void)({' && '.join(f'rolls_over(&{n}, {n}s)' for n in reversed(numbers.values()))});")
     arrays = [f"  {c_type}* const {name} = take(&scratch, {size});" for name, (c_type, size) in code.scratch.items()]
@@ -98,7 +93,7 @@ def _print_run(code: Code, tiling: Tiling) -> None:
 
 
 def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
-    sharing = code.plan.sharing
+    program, sharing = code.plan.program, code.plan.sharing
     _print_arguments(code)
     for axis, size in tiling.choices():
         code.line(f"tile {code.names.of(axis)} = {{.size = {size}}};")
@@ -107,18 +102,24 @@ def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
     threads = f"minimum_i32({options.threads}, {threads})" if options.threads else threads
     code.line(f"tw_cpu_job job = {{.run = run, .call = call, .threads = {threads}}};")
     with code.block("const tw_cpu_split levels[] =", "};"):
-        for level in sharing.parallel:
+        for level in sharing.levels:
             if isinstance(level, ir.Range):
                 code.line(f"{{{tiling.extent(level)}}},")
             elif level.axis.size:
                 code.line(f"{{{code.count_of(level)}}},")
             else:
-                sizes = f"&{code.size(level.axis)}, {tiling.granule(level.axis)}, {tiling.roles[level.axis].smallest}"
-                code.line(f"{{{tiling.extent(level)}, {sizes}}},")
-        if not sharing.parallel:
+                split = f"&{code.size(level.axis)}, {tiling.granule(level.axis)}, {tiling.smallest(level.axis)}"
+                code.line(f"{{{tiling.extent(level)}, {split}}},")
+        if not sharing.levels:
             code.line("{1},")
-    sharers = f"cycles < 1e6 ? 1 : {_NOMINAL_THREADS}" if sharing.must_repeat else "job.threads"
-    code.line(f"job.instances = tw_cpu_share(levels, sizeof levels / sizeof *levels, {sharers});")
+    count = "sizeof levels / sizeof *levels"
+    if sharing.must_repeat:
+        order = f"{len(sharing.ordered)}, {'true' if sharing.in_turn else 'false'}"
+        code.line(f"tw_cpu_share_repeatably(&job, levels, {count}, {order}, cycles);")
+    else:
+        code.line(f"job.instances = tw_cpu_share(levels, {count}, job.threads);")
+    sizes = [" * ".join([f"{memory.dtype.bits / 8}", *map(code.scalar, memory.extents)]) for memory in program.operands]
+    code.line(f"job.operand_bytes = {' + '.join(sizes) or 0};")
     code.line(f"job.tile_sizes = (const int64_t[]){{{', '.join(map(code.size, tiling.levels)) or 0}}};")
     for _, size in code.scratch.values():
         code.line(f"job.scratch_bytes += whole_lines({size});")

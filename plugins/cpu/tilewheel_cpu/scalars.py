@@ -91,11 +91,11 @@ class Position:
             return False
         return ir.constant(level.start) == 0 and level.stop is extent
 
-    def locate(self, access: Access, skipped: int | None = None, at_start: Sequence[Axis] = ()) -> tuple[str, str]:
-        """Whether the indices are in range ("" if surely), and their offset. Leaves out the one at `skipped`."""
+    def locate(self, access: Access, skipped: Sequence[int] = (), at_start: Sequence[Axis] = ()) -> tuple[str, str]:
+        """Whether the indices are in range ("" if surely), and their offset. Leaves out the places `skipped`."""
         checks, terms = [], []
         for place, (index, extent) in enumerate(zip(access.indices, access.memory.extents, strict=True)):
-            if place != skipped:
+            if place not in skipped:
                 text = self.index(index, at_start)
                 terms.append(f"{f'({text})' if ' ' in text else text} * {self.code.stride(access.memory, place)}")
                 if not self._is_in_range(index, extent):
@@ -106,11 +106,11 @@ class Position:
         inside, offset = self.locate(access)
         return inside, f"{self.code.names.of(access.memory)}[{offset}]"
 
-    def line(self, access: Access, axis: Axis) -> str:
-        """The `tw_cpu_line` that an access walks along `axis`."""
+    def line(self, access: Access, axis: Axis, skipped: Sequence[int] = ()) -> str:
+        """The `tw_cpu_line` that an access walks along `axis`, as if the indices at `skipped` were 0."""
         code, memory, line = self.code, access.memory, line_along(access, axis)
         assert line is not None
-        inside, offset = self.locate(access, line.place)
+        inside, offset = self.locate(access, [line.place, *skipped])
         first, step = self.index(access.indices[line.place], [axis]), code.polynomial(line.step)
         extent, stride = code.scalar(memory.extents[line.place]), code.stride(memory, line.place)
         fields = f"(char*){code.names.of(memory)}", offset, inside or "true", first, step, extent, stride

@@ -11,7 +11,9 @@ from tilewheel import ir
 class Sharing:
     parallel: tuple[ir.Tiles | ir.Range, ...]
     ordered: tuple[ir.Tiles | ir.Range, ...]
-    """The grid's levels along which instances may meet in an Exclusive operand. One thread runs them in order."""
+    """The grid's levels along which instances may meet in an Exclusive operand."""
+    in_turn: frozenset[ir.Memory]
+    """Those operands, if instances can run side by side and add in turn. Otherwise one thread runs them in order."""
     locked: frozenset[ir.Memory]
     """Accumulate operands to which a tile is added under a lock."""
     atomic: frozenset[ir.Memory]
@@ -19,12 +21,35 @@ class Sharing:
     must_repeat: bool
     """Whether the bits must not depend on the number of threads."""
 
+    @property
+    def levels(self) -> tuple[ir.Tiles | ir.Range, ...]:
+        """In the order in which instances are counted, slowest first."""
+        return self.parallel + self.ordered
+
+    @property
+    def guarded(self) -> frozenset[ir.Memory]:
+        """Other threads wait while one adds to these."""
+        return self.in_turn | self.locked
+
 
 def find_sharing(program: ir.Program) -> Sharing:
     apart = {memory: ir.separating_levels(program, memory) for memory in program.operands if memory.mode.adds}
-    exclusive = [levels for memory, levels in apart.items() if memory.mode is ir.Mode.EXCLUSIVE]
-    parallel = tuple(level for level in program.grid.levels if all(level in levels for levels in exclusive))
-    contended = frozenset(memory for memory, levels in apart.items() if not set(parallel) <= set(levels))
-    atomic = contended & {node.memory for node in ir.walk(program) if isinstance(node, ir.Atomic)}
+    exclusive = {memory: levels for memory, levels in apart.items() if memory.mode is ir.Mode.EXCLUSIVE}
+    parallel = tuple(level for level in program.grid.levels if all(level in levels for levels in exclusive.values()))
     ordered = tuple(level for level in program.grid.levels if level not in parallel)
-    return Sharing(parallel, ordered, contended - atomic, atomic, bool(exclusive))
+    met = frozenset(memory for memory, levels in exclusive.items() if not set(ordered) <= set(levels))
+    in_turn = frozenset() if _adds_in_a_loop(program, met) else met
+    at_once = set(program.grid.levels if in_turn else parallel)
+    contended = frozenset(memory for memory, levels in apart.items() if not at_once <= set(levels)) - met
+    atomic = contended & {node.memory for node in ir.walk(program) if isinstance(node, ir.Atomic)}
+    return Sharing(parallel, ordered, in_turn, contended - atomic, atomic, bool(exclusive))
+
+
+def _adds_in_a_loop(program: ir.Program, memories: frozenset[ir.Memory]) -> bool:
+    """An instance keeps its turn until it ends, so one that adds from its first step on leaves nothing to overlap."""
+    return any(
+        isinstance(region, ir.Loop) and not isinstance(region.over, ir.Threads)
+        for node, around in ir.walk_nested(program)
+        if isinstance(node, ir.Store) and node.memory in memories
+        for region in around
+    )

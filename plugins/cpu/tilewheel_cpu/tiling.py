@@ -14,6 +14,7 @@ from tilewheel_cpu.fusion import loop_axes
 from tilewheel_cpu.layout import line_along
 from tilewheel_cpu.options import CpuOptions
 from tilewheel_cpu.spellings import cost_of
+from tilewheel_cpu.sums import Batch, RunningReduce
 
 _GUESSED_STEPS = 256
 """Of a loop whose bounds the launch cannot see."""
@@ -37,8 +38,11 @@ class Role:
 # Tiles without dots stay in L1. An axis that is gathered takes a square, so that whole cache lines are used.
 _VECTOR = Role(4, 4096, 16, 4096, 16, 1024)
 _GATHERED = Role(4, 4096, 16, 64, 16, 64)
+_CROSSED = Role(4, 16384, 16, 128, 16, 128)
 _OUTER = Role(4, 4096, 1, 4096, 1)
 _REDUCED_OUTER = Role(4, 4096, 32, 4096, 1, 32)
+# A batch is counted in its own tiles.
+_BATCH = Role(5, 0, 1, 64, 1, 16)
 # A dot packs its right side once for all its rows, so rows are many if the left side needs no tile.
 _ROWS = Role(1, 1 << 22, 6, 1026, 6, 192)
 _COMPUTED_ROWS = Role(1, 1 << 20, 6, 192, 6, 96)
@@ -55,16 +59,20 @@ class Tiling:
         self.options = options
         plan = code.plan
         self.levels = ir.tile_levels(plan.program)
+        self._batched = {
+            lv.parent: axis for axis, lv in reversed(list(self.levels.items())) if isinstance(lv.parent, Batch)
+        }
         self._uniform = {*plan.program.prelude, *plan.program.dims, *plan.program.scalars}
         self._shapes = list(dict.fromkeys(axes for node in ir.walk(plan.program) if (axes := loop_axes(node))))
         self.roles = dict.fromkeys(self.levels, _OUTER) | self._plain_roles() | self._dot_roles()
+        self.roles |= dict.fromkeys(self._batched, _BATCH)
 
     def _plain_roles(self) -> dict[Axis, Role]:
         plan = self.code.plan
         roles: dict[Axis, Role] = {}
         nodes = list(ir.walk(plan.program))
         for node in nodes:
-            if isinstance(node, ir.Reduce):
+            if isinstance(node, ir.Reduce) and not isinstance(node, RunningReduce):
                 roles |= dict.fromkeys(node.over, _REDUCED_OUTER)
         outer = {axis for axes in self._shapes for axis in plan.layout.sorted(axes)[:-1]}
         roles |= {axis: _VECTOR for axes in self._shapes for axis in axes if axis not in outer}
@@ -74,6 +82,9 @@ class Tiling:
                 line = line_along(node, last)
                 if line and any(index.axes for index in node.indices[line.place + 1 :]):
                     roles[last] = _GATHERED
+        for node in nodes:
+            if isinstance(node, ir.Load) and (along := plan.layout.crossing(node)):
+                roles[along] = roles[plan.layout.sorted(node.axes)[-1]] = _CROSSED
         return roles
 
     def _dot_roles(self) -> dict[Axis, Role]:
@@ -94,17 +105,31 @@ class Tiling:
 
     def granule(self, axis: Axis) -> str:
         """Columns come in whole panels, unless the rows are so few that nothing is packed."""
+        if axis in self._batched:
+            return self.code.size(self._batched[axis])
         for product in self.code.plan.products.values():
-            if axis in product.right.axes and len(product.left.axes) == 1 and self.roles[axis].order > _ROWS.order:
-                (rows,) = product.left.axes
-                if rows.extent is not None or rows.size or self.roles[rows].order == _ROWS.order:
-                    return f"{self.code.size(rows)} > 4 ? 64 : {self.roles[axis].granule}"
+            rows = product.left.axes
+            if axis in rows[:-1]:
+                return "1"
+            is_sized = all(row.extent is not None or row.size or self.roles[row].order == _ROWS.order for row in rows)
+            if axis in product.right.axes and rows and is_sized and self.roles[axis].order > _ROWS.order:
+                return f"{self._volume(rows)} > 4 ? 64 : {self.roles[axis].granule}"
         return str(self.roles[axis].granule)
+
+    def smallest(self, axis: Axis) -> str:
+        """The size below which splitting a tile among threads starts to cost."""
+        smallest = str(self.roles[axis].smallest)
+        if axis in self._batched:
+            return f"{smallest} * {self.granule(axis)}"
+        for product in self.code.plan.products.values():
+            if axis in (rows := product.left.axes)[:-1]:
+                return f"1 + how_often({smallest}, {self._volume(rows[rows.index(axis) + 1 :])})"
+        return smallest
 
     def _longest(self, axis: Axis, chosen: Iterable[Axis]) -> str:
         level = self.levels[axis]
-        if level.parent is not None and level.parent in chosen:
-            return self.code.size(level.parent)
+        if level.parent is not None:
+            return self.code.size(level.parent) if level.parent in chosen else self._longest(level.parent, chosen)
         return self.extent(level) or "INT32_MAX"
 
     def choices(self) -> Iterator[tuple[Axis, str]]:
@@ -121,6 +146,8 @@ class Tiling:
 
     def _wanted(self, axis: Axis, chosen: Iterable[Axis]) -> str:
         role, most = self.roles[axis], str(self.roles[axis].most)
+        if axis in self._batched:
+            return f"{most} * {self.granule(axis)}"
         # The rows of one dot share their limit, as the two axes of an image do.
         for product in self.code.plan.products.values():
             if axis in product.left.axes and (rows := [row for row in product.left.axes if row in chosen]):

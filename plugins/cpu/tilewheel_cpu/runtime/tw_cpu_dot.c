@@ -11,7 +11,7 @@ enum { VECTORS = 4, THIN_ROWS = 4, PACKED_BYTES = 512 << 10 };
 #else
 enum { VECTORS = 2, THIN_ROWS = 2, PACKED_BYTES = 192 << 10 };
 #endif
-enum { ROWS = 6, PANEL = VECTORS * L, BLOCK_DEPTH = 384, MOST_THIN_ROWS = 4, THIN_DEPTH = 8192, CACHE_LINE = 64 };
+enum { ROWS = 6, UNROLL = 4, PANEL = VECTORS * L, BLOCK_DEPTH = 384, MOST_THIN_ROWS = 4, THIN_DEPTH = 8192, CACHE_LINE = 64 };
 
 INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 INLINE int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
@@ -24,10 +24,10 @@ typedef struct {
   int64_t first, count, start, depth;
 } window;
 
-// Writes panels[column / PANEL][lane of depth][column % PANEL], from lines that cross the depth.
-INLINE void pack_across(tw_cpu_element element, const void** lines, window part, number* panels) {
+// Writes panels[column / PANEL][lane of depth][column % PANEL], from lines that cross the depth. A panel holds `lanes`.
+INLINE void pack_across(tw_cpu_element element, const void** lines, window part, number* panels, int64_t lanes) {
   enum { AHEAD = 4 * STEPS };
-  const int64_t lanes = pieces(part.depth, STEPS), whole = part.count / L * L;
+  const int64_t whole = part.count / L * L;
   lines += part.start;
   for (int64_t k = 0; k < part.depth; k += STEPS, panels += PANEL) {
     const char* later = element_at(lines[smaller(k + AHEAD, part.depth - 1)], element, part.first);
@@ -46,8 +46,8 @@ INLINE void pack_across(tw_cpu_element element, const void** lines, window part,
 }
 
 // The same from lines along the depth, which it transposes in blocks of L x L.
-INLINE void pack_along(tw_cpu_element element, const void** lines, window part, number* panels) {
-  const int64_t lanes = pieces(part.depth, STEPS), last = part.first + part.count - 1;
+INLINE void pack_along(tw_cpu_element element, const void** lines, window part, number* panels, int64_t lanes) {
+  const int64_t last = part.first + part.count - 1;
   for (int64_t j = 0; j < part.count; j += L) {
     const char *from[L], *later[L];
     for (int i = 0; i < L; ++i) {
@@ -69,15 +69,22 @@ INLINE void pack_along(tw_cpu_element element, const void** lines, window part, 
       vector rest[L];
       for (int i = 0; i < L; ++i) rest[i] = read_lanes(element, from[i], k, part.depth - k);
       transpose(rest);
-      for (int i = 0; i < lanes - k / STEPS; ++i) *(vector*)(to + i * PANEL) = rest[i];
+      for (int i = 0; i < pieces(part.depth - k, STEPS); ++i) *(vector*)(to + i * PANEL) = rest[i];
     }
   }
 }
 
-static void pack(const tw_cpu_side* side, window part, number* panels) {
-#define PACK(E) \
-  if (side->element == E) (side->along_depth ? pack_along(E, side->lines, part, panels) : pack_across(E, side->lines, part, panels));
+static void pack(tw_cpu_side side, window part, number* panels, int64_t lanes) {
+#define PACK(E)                                                                              \
+  if (side.element == E && side.along_depth) pack_along(E, side.lines, part, panels, lanes); \
+  if (side.element == E && !side.along_depth) pack_across(E, side.lines, part, panels, lanes);
   EACH_ELEMENT(PACK)
+}
+
+// One segment of a side that has `count` rows or columns.
+INLINE tw_cpu_side segment_of(tw_cpu_side side, int64_t segment, int64_t count, int64_t depth) {
+  side.lines += segment * (side.along_depth ? count : depth);
+  return side;
 }
 
 // Points rows[i] at lanes along the depth, which it converts or transposes into `spare` if it must.
@@ -97,12 +104,13 @@ INLINE void find_rows_of(tw_cpu_element element, const tw_cpu_side* side, window
     return;
   }
   for (int i = 0; i < part.count; ++i) rows[i] = spare + i * stride;
-  for (int64_t i = 0; i < part.count; i += L) {
-    const int64_t count = smaller(L, part.count - i);
-    for (int64_t k = 0; k < part.depth; k += L * STEPS) {
+  for (int64_t k = 0; k < part.depth; k += L * STEPS) {
+    for (int64_t i = 0; i < part.count; i += L) {
+      const int64_t count = smaller(L, part.count - i);
       vector block[L];
       for (int s = 0; s < L; ++s) {
-        const int64_t step = smaller(k + s * STEPS, part.depth - 1);
+        const int64_t step = smaller(k + s * STEPS, part.depth - 1), later = smaller(step + L * STEPS, part.depth - 1);
+        __builtin_prefetch(element_at(side->lines[part.start + later], element, part.first + i), 0, 2);
         block[s] = read_across(element, side->lines + part.start + step, part.depth - step, part.first + i, count);
       }
       transpose(block);
@@ -125,7 +133,7 @@ typedef struct {
 // Up to ROWS rows, and the panels that they are multiplied by.
 typedef struct {
   const number* const* rows;
-  int64_t count;
+  int64_t count, segments, between_segments;
   const number* panels;
   int64_t panel_count, between_panels, between_lanes, lanes;
   number* result;
@@ -133,14 +141,12 @@ typedef struct {
   bool accumulates;
   // What the next strip will read. Fetching a cache line every few steps keeps the queue of misses from filling.
   range* wanted;
+  int64_t advance;  // the bytes to fetch each time: one cache line or two
 } strip;
 
 INLINE void multiply_strip_of(const int height, const int width, strip* s) {
-  enum { UNROLL = 4 };
-  const number* rows[ROWS];
-#define ROW(i) (width == VECTORS && i < height - 1 ? i : smaller(i, s->count - 1))
   // Rows past the last compute it again.
-  UNROLLED(i, height) rows[i] = s->rows[ROW(i)] + s->lanes;
+#define ROW(i) (width == VECTORS && i < height - 1 ? i : smaller(i, s->count - 1))
   for (; s->panel_count > 0; --s->panel_count, s->panels += s->between_panels, s->result += PANEL) {
 #define RESULT(i, j) ((vector*)(s->result + ROW(i) * s->stride))[j]
     vector sums[ROWS][VECTORS];
@@ -157,22 +163,29 @@ INLINE void multiply_strip_of(const int height, const int width, strip* s) {
     }                                                                           \
     panel += between_lanes;                                                     \
   }
-    int64_t k = -s->lanes;
-    while (k <= -UNROLL) {
-      const char* fetched = (const char*)rows[0];
-      int64_t stop = -UNROLL, advance = 0;
-      if (s->wanted->start) {
-        const int64_t lines = smaller(pieces(s->wanted->bytes, CACHE_LINE), -k / UNROLL);
-        fetched = s->wanted->start, advance = CACHE_LINE, stop = k + (lines - 1) * UNROLL;
-        s->wanted->start += lines * CACHE_LINE, s->wanted->bytes -= lines * CACHE_LINE;
-        s->wanted += s->wanted->bytes <= 0;
+    const number* const* starts = s->rows;
+    for (int64_t left = s->segments; left > 0; --left, starts += s->between_segments) {
+      const number* rows[ROWS];
+      UNROLLED(i, height) rows[i] = starts[ROW(i)] + s->lanes;
+      int64_t k = -s->lanes;
+      while (k <= -UNROLL) {
+        const char* fetched = (const char*)rows[0];
+        int64_t stop = -UNROLL, advance = 0;
+        if (s->wanted->start) {
+          const int64_t times = smaller((s->wanted->bytes + s->advance - 1) >> __builtin_ctzll(s->advance), -k / UNROLL);
+          fetched = s->wanted->start, advance = s->advance / 2, stop = k + (times - 1) * UNROLL;
+          s->wanted->start += times * s->advance, s->wanted->bytes -= times * s->advance;
+          s->wanted += s->wanted->bytes <= 0;
+        }
+        for (; k <= stop; k += UNROLL) {
+          UNROLLED(u, UNROLL) {
+            if (u % 2 == 0) __builtin_prefetch(fetched, 0, 2), fetched += advance;
+            STEP(k + u)
+          }
+        }
       }
-      for (; k <= stop; k += UNROLL, fetched += advance) {
-        __builtin_prefetch(fetched, 0, 2);
-        UNROLLED(u, UNROLL) STEP(k + u)
-      }
+      for (; k < 0; ++k) STEP(k)
     }
-    for (; k < 0; ++k) STEP(k)
     UNROLLED(i, height) UNROLLED(j, width) RESULT(i, j) = sums[i][j];
   }
 }
@@ -202,35 +215,58 @@ static int64_t stride_in_place(const tw_cpu_dot* dot) {
   // Loads that straddle cache lines cost more than packing does, unless few rows share them.
   if (stride <= 0 || stride > 512 || (dot->rows > 8 * ROWS && (first | stride) % sizeof(vector))) return 0;
   intptr_t differences = 0;
-  for (int64_t k = 2; k < dot->depth; ++k) differences |= (intptr_t)side->lines[k] - first - k * stride;
+  for (int64_t k = 2; k < dot->depth * dot->segments; ++k) differences |= (intptr_t)side->lines[k] - first - k * stride;
   return differences ? 0 : stride / sizeof(number);
+}
+
+// Adds a range to the list that ends at `end`, and returns the new end.
+INLINE range* want(range* list, range* end, const void* start, int64_t bytes) {
+  if (end > list && end[-1].start + end[-1].bytes == start) return end[-1].bytes += bytes, end;
+  *end = (range){start, bytes};
+  return end + 1;
+}
+
+// Lists what the strip of rows from `first` on will read and write.
+INLINE void want_strip(const tw_cpu_dot* dot, window part, int64_t first, range* list) {
+  const tw_cpu_side left = segment_of(dot->left, dot->segments - 1, dot->rows, dot->depth);
+  const int64_t stop = smaller(first + ROWS, dot->rows);
+  range* end = list;
+  for (int64_t row = first; left.along_depth && row < stop; ++row)
+    end = want(list, end, element_at(left.lines[row], left.element, part.start), part.depth * bytes_of(left.element));
+  for (int64_t row = first; row < stop; ++row)
+    end = want(list, end, (number*)dot->result + row * dot->stride + part.first, part.count * sizeof(number));
+  end->start = NULL;
 }
 
 // Multiplies every row by the panels of `part`.
 static void multiply_panels(const tw_cpu_dot* dot, window part, const number* panels, int64_t in_place, number* spare) {
-  enum { GROUP = 8 * ROWS };
+  enum { GROUP = 16 * ROWS };
   const tw_cpu_side* left = &dot->left;
   // Rows that cross the depth are transposed in groups, so that whole cache lines are used.
   const int64_t group = left->along_depth ? ROWS : GROUP, lanes = pieces(part.depth, STEPS);
-  const number* rows[GROUP];
+  const bool is_listed = left->along_depth && is_native(left->element) && part.start == 0 && part.depth % STEPS == 0;
+  const number* rows[TW_CPU_MOST_SEGMENTS * ROWS];
   // A small product finds its rows in the cache anyway.
   const bool fetches = dot->rows * (dot->columns + dot->depth) * sizeof(number) > PACKED_BYTES;
-  range wanted[2 * ROWS + 1];
-  strip s = {.between_panels = in_place ? PANEL : PANEL * lanes, .between_lanes = in_place ? in_place : PANEL,
-             .lanes = lanes, .stride = dot->stride, .accumulates = dot->accumulates || part.start > 0};
+  const int64_t wanted_bytes = ROWS * (lanes + part.count) * sizeof(number);
+  const int64_t chances = pieces(part.count, PANEL) * dot->segments * (lanes / UNROLL);
+  range wanted[2 * ROWS + 1] = {{NULL}};
+  strip s = {.segments = dot->segments, .between_segments = is_listed ? dot->rows : ROWS,
+             .between_panels = in_place ? PANEL : PANEL * lanes * dot->segments, .between_lanes = in_place ? in_place : PANEL,
+             .lanes = lanes, .stride = dot->stride, .accumulates = dot->accumulates || part.start > 0,
+             .advance = wanted_bytes > chances * CACHE_LINE ? 2 * CACHE_LINE : CACHE_LINE};
   for (int64_t first = 0; first < dot->rows; first += group) {
     const int64_t count = smaller(group, dot->rows - first);
-    find_rows(left, (window){first, count, part.start, part.depth}, rows, spare);
+    for (int64_t segment = 0; !is_listed && segment < dot->segments; ++segment) {
+      const tw_cpu_side side = segment_of(*left, segment, dot->rows, dot->depth);
+      number* const room = spare + segment * ROWS * pieces(lanes, L) * L;
+      find_rows(&side, (window){first, count, part.start, part.depth}, rows + segment * ROWS, room);
+    }
     for (int64_t i = 0; i < count; i += ROWS) {
-      s.rows = rows + i, s.count = smaller(ROWS, count - i), s.panels = panels, s.wanted = wanted;
+      s.rows = is_listed ? (const number* const*)left->lines + first : rows + i;
+      s.count = smaller(ROWS, count - i), s.panels = panels, s.wanted = wanted;
       s.result = (number*)dot->result + (first + i) * dot->stride + part.first;
-      range* next = wanted;
-      for (int64_t row = first + i + ROWS; fetches && row < smaller(first + i + 2 * ROWS, dot->rows); ++row) {
-        if (left->along_depth)
-          *next++ = (range){element_at(left->lines[row], left->element, part.start), part.depth * bytes_of(left->element)};
-        *next++ = (range){(char*)((number*)dot->result + row * dot->stride + part.first), part.count * sizeof(number)};
-      }
-      next->start = NULL;
+      if (fetches) want_strip(dot, part, first + i + ROWS, wanted);
       multiply_strip(&s, part.count);
     }
   }
@@ -238,17 +274,31 @@ static void multiply_panels(const tw_cpu_dot* dot, window part, const number* pa
 
 static void multiply_wide(const tw_cpu_dot* dot) {
   const int64_t in_place = stride_in_place(dot), most_depth = BLOCK_DEPTH * STEPS * 4 / sizeof(number);
-  const int64_t depth = pieces(pieces(dot->depth, pieces(dot->depth, most_depth)), L * STEPS) * L * STEPS;
-  const int64_t most_panels = PACKED_BYTES / (depth / STEPS * PANEL * sizeof(number));
+  const int64_t even_depth = pieces(pieces(dot->depth, pieces(dot->depth, most_depth)), L * STEPS) * L * STEPS;
+  const int64_t depth = dot->segments > 1 ? dot->depth : even_depth;
+  const int64_t most_panels = PACKED_BYTES / (dot->segments * pieces(depth, STEPS) * PANEL * sizeof(number));
   const int64_t all_panels = pieces(dot->columns, PANEL);
   const int64_t columns = pieces(all_panels, pieces(all_panels, most_panels)) * PANEL;
   number *panels = (number*)dot->work, *spare = (number*)(dot->work + PACKED_BYTES);
   for (int64_t first = 0; first < dot->columns; first += columns) {
     for (int64_t start = 0; start < dot->depth; start += depth) {
       const window part = {first, smaller(columns, dot->columns - first), start, smaller(depth, dot->depth - start)};
-      if (!in_place) pack(&dot->right, part, panels);
+      const int64_t lanes = pieces(part.depth, STEPS);
+      for (int64_t segment = 0; !in_place && segment < dot->segments; ++segment)
+        pack(segment_of(dot->right, segment, dot->columns, dot->depth), part, panels + segment * lanes * PANEL,
+             dot->segments * lanes);
       multiply_panels(dot, part, in_place ? (const number*)dot->right.lines[start] + first : panels, in_place, spare);
     }
+  }
+}
+
+static void multiply_each_segment(const tw_cpu_dot* dot) {
+  tw_cpu_dot one = *dot;
+  one.segments = 1;
+  for (int64_t segment = 0; segment < dot->segments; ++segment, one.accumulates = true) {
+    one.left = segment_of(dot->left, segment, dot->rows, dot->depth);
+    one.right = segment_of(dot->right, segment, dot->columns, dot->depth);
+    THIS_DOT(&one);
   }
 }
 
@@ -259,6 +309,7 @@ static void multiply_wide(const tw_cpu_dot* dot) {
 void THIS_DOT(const tw_cpu_dot* dot) {
   const int64_t few_columns = dot->left.along_depth ? MOST_THIN_ROWS : 0;
   const bool is_thin = dot->rows <= MOST_THIN_ROWS || dot->columns <= few_columns || dot->depth == 0;
+  if (dot->segments > 1 && (is_thin || !dot->left.along_depth)) return multiply_each_segment(dot);
 #if !defined(TW_DOT_pairs)
   if (is_thin) return multiply_thin(dot);
 #elif defined(TW_EMULATE_BF16_DOT)

@@ -15,13 +15,24 @@ typedef struct {
 
 typedef struct {
   void* result;  // rows are padded to a whole number of vectors
-  int64_t stride, rows, columns, depth;
+  int64_t stride, rows, columns;
+  int64_t segments, depth;  // each side lists the lines of one segment after another, all of this depth
   tw_cpu_side left, right;
   bool accumulates;
   char* work;  // TW_CPU_DOT_WORK bytes, 64-byte aligned
 } tw_cpu_dot;
 
-#define TW_CPU_DOT_WORK (640 << 10)
+#define TW_CPU_DOT_WORK (704 << 10)
+
+// How many segments of this depth make one pass over the result.
+enum { TW_CPU_MOST_SEGMENTS = 64, TW_CPU_SEGMENTS_DEPTH = 640 };
+INLINE int64_t most_segments(int64_t depth) {
+  if (depth <= TW_CPU_SEGMENTS_DEPTH / TW_CPU_MOST_SEGMENTS) return TW_CPU_MOST_SEGMENTS;
+  return depth > TW_CPU_SEGMENTS_DEPTH / 2 ? 1 : TW_CPU_SEGMENTS_DEPTH / (int)depth;
+}
+
+// Runs the segments that `dot` holds, and leaves it ready for more.
+#define MULTIPLY(kind, dot) (DOT(kind)(&dot), dot.segments = 0, dot.accumulates = true)
 
 // By accumulator. `pairs` takes bf16 on both sides, two steps of depth at a time.
 #define DOT(kind) JOIN(tw_cpu_dot_##kind, TW_ISA)

@@ -92,24 +92,7 @@ INLINE vector multiply_add(vector sum, vector x, vector y) {
 #endif
 }
 
-// Of x and y as two rows of blocks of `step` lanes: the rows of the transposed 2 x 2 blocks.
-#define LOW_LANE(lane, step) (lane & step ? L + lane - step : lane)
-#define HIGH_LANE(lane, step) (lane & step ? L + lane : (lane + step) % L)
-#define LOW_BLOCKS(x, y, step) SHUFFLE(x, y, EACH_OF_L(LOW_LANE, step))
-#define HIGH_BLOCKS(x, y, step) SHUFFLE(x, y, EACH_OF_L(HIGH_LANE, step))
-
-#define TRANSPOSE_STEP(rows, step)                                             \
-  UNROLLED(i, L) if (step < L && !(i & step)) {                                \
-    const vector x = rows[i], y = rows[(i + step) % L];                        \
-    rows[i] = LOW_BLOCKS(x, y, step), rows[(i + step) % L] = HIGH_BLOCKS(x, y, step); \
-  }
-
-INLINE void transpose(vector rows[L]) {
-  TRANSPOSE_STEP(rows, 8)
-  TRANSPOSE_STEP(rows, 4)
-  TRANSPOSE_STEP(rows, 2)
-  TRANSPOSE_STEP(rows, 1)
-}
+#include "tw_cpu_blocks.h"
 
 #define MERGE_SUMS(x, y, step) (LOW_BLOCKS(x, y, step) + HIGH_BLOCKS(x, y, step))
 

@@ -85,7 +85,7 @@ static void multiply_thin(const tw_cpu_dot* dot) {
     __builtin_memset((number*)dot->result + i * dot->stride, 0, pieces(dot->columns, W) * W * sizeof(number));
   if (dot->rows == 0 || dot->columns == 0) return;
   // A few columns are the few rows of the transposed product.
-  const tw_cpu_dot transposed = {dot->result, 1, dot->columns, dot->rows, dot->depth, dot->right, dot->left, .work = dot->work};
+  const tw_cpu_dot transposed = {dot->result, 1, dot->columns, dot->rows, 1, dot->depth, dot->right, dot->left, .work = dot->work};
   const int64_t between_results = dot->rows > MOST_THIN_ROWS ? dot->stride : 1;
   if (dot->rows > MOST_THIN_ROWS) dot = &transposed;
   thin_rows t = {.lines = dot->right.lines, .count = dot->rows, .columns = dot->columns, .between_results = between_results};

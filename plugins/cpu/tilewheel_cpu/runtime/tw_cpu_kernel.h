@@ -58,10 +58,6 @@ INLINE i64 how_often(i64 budget, i64 part) { return part > 1 ? budget >> (64 - _
 
 #define LINE(T, ...) ((tw_cpu_line){__VA_ARGS__, .bytes = sizeof(T)})
 
-INLINE bool is_contiguous(tw_cpu_line line) {
-  return line.inside && line.step == 1 && line.stride == 1 && line.first >= 0 && line.first <= line.extent - line.count;
-}
-
 // Where a line's elements are to be read: in place, or else gathered into `spare`.
 INLINE void* read_line(tw_cpu_line line, void* spare, u64 fill) {
   if (LIKELY(is_contiguous(line))) return line.data + (line.offset + line.first) * line.bytes;
@@ -81,9 +77,34 @@ INLINE void finish_line(tw_cpu_line line, const void* spare) {
   tw_cpu_scatter(&escaping, spare);
 }
 
+// Sets tile[k * pitch + j] to element k of lines[j], and fetches what lies `ahead` elements past each.
+#define TRANSPOSE JOIN(tw_cpu_transpose, TW_ISA)
+void TRANSPOSE(void* tile, i64 pitch, const address* lines, i64 count, i64 length, int bytes, i64 ahead);
+
+#define clear_rows(start, pitch, rows, columns) \
+  for (i64 row = 0; row < (rows); ++row) __builtin_memset((start) + row * (pitch), 0, padded(columns) * sizeof *(start))
+
 // `offset` elements past `data`, which may lie outside the array.
-#define PREFETCH(data, offset, will_write) \
-  __builtin_prefetch((const void*)((uintptr_t)(data) + (uintptr_t)(offset) * sizeof *(data)), will_write, 2)
+#define PREFETCH(data, offset) __builtin_prefetch((const void*)((uintptr_t)(data) + (uintptr_t)(offset) * sizeof *(data)), 0, 2)
+
+// How far a loop's variable moves next, if all the loops inside it wrap around. Sets whether it does so too.
+INLINE i64 next_move(bool* wraps, i64 at, i64 start, i64 stop, i64 step) {
+  if (!*wraps) return 0;
+  *wraps = at + step >= stop;
+  return *wraps ? start - at : step;
+}
+
+// The part of the next tile to fetch, out of 2^16: what L2 has room for, and nothing if all operands fit in it.
+INLINE i64 prefetch_reach(const tw_cpu_job* job, i64 tile_bytes) {
+  enum { ROOM = 256 << 10, CACHED = 1 << 20 };
+  if (job->operand_bytes < (double)CACHED * job->threads) return 0;
+  return tile_bytes <= ROOM ? 1 << 16 : ((i64)ROOM << 16) / tile_bytes;
+}
+
+// The element to fetch at place `at` of a row, in a pass that covers `length` from `start` on, out of 2^16.
+INLINE i64 part_of(i64 count, i64 at, i64 start, i64 length, i64 reach) {
+  return (count * (start * reach >> 16) + at * (length * reach >> 16)) >> 16;
+}
 
 // Sets `*cell` to `update`, an expression of `old`, and gives the old value.
 #define ATOMIC_UPDATE(T, cell, update)                                                            \

@@ -107,16 +107,34 @@ int64_t tw_cpu_share(const tw_cpu_split* levels, int count, int threads) {
   return instances;
 }
 
-static void run_instances(void* context, int64_t first, int64_t stop, char* scratch) {
-  tw_cpu_job* job = context;
+void tw_cpu_share_repeatably(tw_cpu_job* job, const tw_cpu_split* levels, int count, int ordered, bool can_take_turns,
+                             double cycles) {
+  enum { NOMINAL_THREADS = 8, CYCLES_FOR_A_TURN = 20000 };
+  const int sharers = cycles < 1e6 ? 1 : NOMINAL_THREADS;
+  can_take_turns = can_take_turns && cycles >= (double)CYCLES_FOR_A_TURN * instances_of(levels, count);
+  tw_cpu_share(levels, can_take_turns ? count : count - ordered, sharers);
+  job->instances = instances_of(levels, count);
+  job->chain = instances_of(levels + count - ordered, ordered);
+  const int64_t chains = instances_of(levels, count - ordered);
+  job->takes_turns = can_take_turns && chains < 4 * job->threads && chains % job->threads != 0;
+}
+
+// Instances that take turns are claimed one at a time, so the one whose turn it is has always started.
+static void run_pieces(tw_cpu_job* job, int64_t first, int64_t stop, char* scratch) {
+  if (!job->takes_turns) return job->run(job, first * job->chain, stop * job->chain, scratch);
+  while ((first = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < job->instances)
+    job->run(job, first, first + 1, scratch);
+}
+
+static void run_instances(void* job, int64_t first, int64_t stop, char* scratch) {
 #ifdef __x86_64__
   // Flush results to zero: x86 takes a hundred cycles over each that underflows, as exp(-inf) does.
   const unsigned control = __builtin_ia32_stmxcsr();
   __builtin_ia32_ldmxcsr(control | 0x8000);
-  job->run(job, first, stop, scratch);
+  run_pieces(job, first, stop, scratch);
   __builtin_ia32_ldmxcsr(control);
 #else
-  job->run(job, first, stop, scratch);
+  run_pieces(job, first, stop, scratch);
 #endif
 }
 
@@ -125,14 +143,28 @@ tw_status tw_cpu_run(tw_cpu_job* job) {
     snprintf(job->call->error, TW_ERROR_SIZE, "the grid has over 2**63 instances");
     return TW_BAD_ARGUMENT;
   }
-  if (job->instances == 0 || pool->run(run_instances, job, job->instances, job->threads, job->scratch_bytes))
-    return TW_OK;
+  if (job->instances == 0) return TW_OK;
+  job->chain += job->chain == 0;
+  const int64_t pieces = job->takes_turns ? job->threads : job->chain > 1 ? job->instances / job->chain : job->instances;
+  if (pool->run(run_instances, job, pieces, job->threads, job->scratch_bytes)) return TW_OK;
   snprintf(job->call->error, TW_ERROR_SIZE, "no memory for %zu bytes of tiles; loop over tiles() in place of `:`",
            job->scratch_bytes);
   return TW_NO_MEMORY;
 }
 
+enum { TRIES_BEFORE_YIELDING = 2000 };
+
+void tw_cpu_await_turn(tw_cpu_job* job, int64_t instance) {
+  for (unsigned tries = 0; job->takes_turns && __atomic_load_n(&job->turn, __ATOMIC_ACQUIRE) != instance; ++tries)
+    if (tries > TRIES_BEFORE_YIELDING) sched_yield();
+}
+
+void tw_cpu_pass_turn(tw_cpu_job* job, int64_t instance) {
+  tw_cpu_await_turn(job, instance);
+  if (job->takes_turns) __atomic_store_n(&job->turn, instance + 1, __ATOMIC_RELEASE);
+}
+
 void tw_cpu_lock(int* lock) {
   for (int tries = 0; __atomic_load_n(lock, __ATOMIC_RELAXED) || __atomic_exchange_n(lock, 1, __ATOMIC_ACQUIRE); ++tries)
-    if (tries > 2000) sched_yield();
+    if (tries > TRIES_BEFORE_YIELDING) sched_yield();
 }

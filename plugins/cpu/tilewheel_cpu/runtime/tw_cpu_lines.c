@@ -54,3 +54,30 @@ void tw_cpu_scatter(const tw_cpu_line* line, const void* from) {
   const run r = inside_of(line);
   copy(r.data, r.pitch, (const char*)from + r.begin * line->bytes, line->bytes, r.end - r.begin, line->bytes);
 }
+
+void tw_cpu_read_lines(const void** lines, const tw_cpu_line* along, const tw_cpu_line* across, void* spare, uint64_t fill) {
+  const run r = inside_of(across);
+  const int64_t line_bytes = along->count * along->bytes;
+  if (r.end - r.begin < across->count) {
+    char* const filled = (char*)spare + (r.begin > 0 ? 0 : r.end) * line_bytes;
+    fill_with(filled, fill, along->count, along->bytes);
+    for (int64_t i = 0; i < r.begin; ++i) lines[i] = filled;
+    for (int64_t i = r.end; i < across->count; ++i) lines[i] = filled;
+  }
+  if (is_contiguous(*along)) {
+    typedef uintptr_t pair __attribute__((vector_size(2 * sizeof(void*)), aligned(sizeof(void*))));
+    const uintptr_t first = (uintptr_t)r.data + along->first * along->bytes;
+    pair starts = {first, first + r.pitch};
+    int64_t i = r.begin;
+    for (; i + 2 <= r.end; i += 2, starts += 2 * r.pitch) *(pair*)(lines + i) = starts;
+    if (i < r.end) lines[i] = (const void*)starts[0];
+    return;
+  }
+  tw_cpu_line line = *along;
+  line.offset = 0;
+  for (int64_t i = r.begin; i < r.end; ++i) {
+    line.data = r.data + (i - r.begin) * r.pitch;
+    lines[i] = (char*)spare + i * line_bytes;
+    tw_cpu_gather(&line, (char*)spare + i * line_bytes, fill);
+  }
+}

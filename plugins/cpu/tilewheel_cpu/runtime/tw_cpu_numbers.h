@@ -113,6 +113,28 @@ IN_ONE_LANE(to_f8e5m2, f32, u8)
 DEFINE_FLOAT(f32, u32, f)
 DEFINE_FLOAT(f64, u64, )
 
+// A row's one divisor. A product with its reciprocal, corrected by the exact remainder, rounds as a division does.
+typedef struct {
+  f32 value, reciprocal;
+  bool is_ordinary;
+} divisor;
+
+INLINE divisor divisor_of(f32 y) { return (divisor){y, 1 / y, abs_f32(y) > 0x1p-100f && abs_f32(y) < 0x1p100f}; }
+
+INLINE vf32 divide(vf32 x, divisor y) {
+#ifdef __FMA__
+  if (LIKELY(y.is_ordinary)) {
+    const vf32 rough = x * y.reciprocal;
+    vf32 corrected = rough;
+    __asm__("vfmsub231ps %2, %1, %0" : "+v"(x) : "v"(rough), "v"(splat_f32(y.value)));
+    __asm__("vfnmadd231ps %2, %1, %0" : "+v"(corrected) : "v"(x), "v"(splat_f32(y.reciprocal)));
+    // The correction turns inf into NaN, and loses the sign of 0.
+    return where_vf32(abs_vf32(corrected) > 0, corrected, rough);
+  }
+#endif
+  return x / y.value;
+}
+
 // x86's max and min give their second operand if either is NaN, which leaves only a NaN in the first to pass on.
 #if TW_AVX512
 #define DEFINE_EXTREME_VF32(op, instruction, beats)                                      \
