@@ -1,7 +1,9 @@
+import contextlib
 import random
 
 import pytest
-from tilewheel_dm import Axis, Broadcast, MappingError, Pair, Reframe, mapping
+import tilewheel as tw
+from tilewheel_dm import Axis, Broadcast, Device, HbmTensor, MappingError, Pair, Reframe, TensorError, mapping
 
 SEEDS = range(8)
 
@@ -50,19 +52,66 @@ def test_worked_examples():
         ("A = 9", "9 is above"),
         ("A # 7", "7 is below"),
         ("A / 0", "at least 1"),
-        ("Z", "Z of 'Z' has no extent"),
+        ("Z", "Z has no extent"),
         ("", "expected an axis"),
         ("A,", "expected an axis"),
         ("[A", "expected `]`"),
         ("A A", "expected `,`"),
         ("A / A", "expected a number"),
-        ("[" * 9999, "the limit is 256"),
+        ("[" * 9999, "limit of 256 tokens"),
+        ("A # " + "9" * 5000, "limit of 30 digits"),
     ],
     ids=lambda text: text[:20],
 )
 def test_ill_formed_mappings_name_their_fault(text, message):
     with pytest.raises(MappingError, match=message):
         mapping(text, A=8)
+
+
+def test_an_error_points_at_its_token():
+    with pytest.raises(tw.Error) as caught:
+        mapping("A / 2,\tA % 300, 4", A=8)
+    assert str(caught.value).startswith("<mapping>:1:12: ")
+    assert str(caught.value).endswith("\n    A / 2, A % 300, 4\n               ^^^")
+
+
+SCRAPS = (
+    *"ABCZ_0129[],/%=#-.*(){}'\\ \t\n\0\ufeffé²٣",
+    "[" * 300,
+    "9" * 29,
+    "9" * 5000,
+    ", 9" * 120,
+    "# 2",
+    "/ 1" * 120,
+)
+
+
+def mutated(rng, text):
+    for _ in range(rng.randint(1, 3)):
+        start = rng.randint(0, len(text))
+        stop = min(len(text), start + rng.choice((0, 0, 1, 1, 4)))
+        text = text[:start] + rng.choice(("", text[start:stop] * 2, *rng.sample(SCRAPS, 4))) + text[stop:]
+    return text
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_mutated_text_is_a_mapping_or_an_error_with_a_place(seed):
+    rng, extents, parsed = random.Random(seed), {name: 2 + ord(name) % 5 for name in "ABC"}, 0
+    for _ in range(400):
+        text, device = mutated(rng, str(random_mapping(rng, rng.randint(1, 5)))), Device()
+        try:
+            found = mapping(text, **extents)
+        except tw.Error as error:
+            assert 0 <= error.location.column <= error.location.end_column <= len(text)
+            assert str(error).startswith("<mapping>:1:")
+            continue
+        parsed += 1
+        assert mapping(str(found), **extents).equivalent(found)
+        assert set(found.index(found.size - 1) or {}) <= set(extents)
+        source = HbmTensor.from_addr(device, tw.f32, 0, mapping("A, B, C", **extents))
+        with contextlib.suppress(TensorError):
+            assert source.to_hbm(device.tdma, 1 << 20, text).element == found
+    assert 10 < parsed < 200
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -21,7 +21,8 @@ from tilewheel_dm import launcher
 from tilewheel_dm.artifact import artifact
 from tilewheel_dm.chip import RNGD, Settings
 from tilewheel_dm.device import Context, Device, TensorError
-from tilewheel_dm.mappings import Axis, Broadcast, Mapping, MappingError, Pair, Reframe, mapping
+from tilewheel_dm.mappings import Axis, Broadcast, Mapping, MappingError, Pair, Reframe
+from tilewheel_dm.parsing import mapping
 from tilewheel_dm.plan import Buffer, Plan, Transfer
 from tilewheel_dm.planner import make_plan
 from tilewheel_dm.printing import print_tcl

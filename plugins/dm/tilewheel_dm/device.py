@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from tilewheel import Error
 from tilewheel.ir import Array
 
 from tilewheel_dm.chip import ALIGNMENT, CLUSTERS, HBM_BYTES, SLICE_BYTES, SLICES
@@ -14,7 +15,7 @@ from tilewheel_dm.chip import ALIGNMENT, CLUSTERS, HBM_BYTES, SLICE_BYTES, SLICE
 _PAGE_BYTES = 1 << 20
 
 
-class TensorError(ValueError):
+class TensorError(Error, ValueError):
     """A tensor or a transfer that the chip does not allow. No byte has changed."""
 
 

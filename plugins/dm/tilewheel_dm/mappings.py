@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import functools
 import operator
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from tilewheel import Error
 from tilewheel.ir import Array
 
 from tilewheel_dm.boxes import Box, Form, Refine
 
-MAX_TOKENS = 256
-
 Symbol = Literal["/", "%", "=", "#"]
 
 
-class MappingError(ValueError):
-    """A mapping that is ill-formed."""
+class MappingError(Error, ValueError):
+    """A mapping that is ill-formed. If it came from text, `location` is the place in that."""
 
 
 @dataclass(frozen=True)
@@ -195,46 +193,3 @@ def _nonzero(index: dict[str, Form] | None) -> dict[str, Form] | None:
 def paired(*parts: Mapping) -> Mapping:
     """`a, b, c`, nested to the right. Of nothing it is `1`."""
     return functools.reduce(lambda right, left: Pair(left, right), parts[::-1]) if parts else Broadcast(1)
-
-
-def mapping(text: str, /, **extents: int) -> Mapping:
-    """Parses a mapping. `/ % = #` bind alike, from the left and before `,`; brackets group.
-
-    Example:
-        mapping("C, D # 64", C=13, D=61).index(64) == {"C": 1, "D": 0}
-    """
-    tokens = re.findall(r"[0-9]+|\w+|\S", text)[::-1]
-    if len(tokens) > MAX_TOKENS:
-        raise MappingError(f"a mapping has {len(tokens)} tokens, and the limit is {MAX_TOKENS}")
-
-    def take(pattern: str, expected: str) -> str:
-        if not (tokens and re.fullmatch(pattern, tokens[-1])):
-            raise MappingError(f"expected {expected} in {text!r}, not {repr(tokens[-1]) if tokens else 'the end'}")
-        return str(tokens.pop())
-
-    def sequence() -> Mapping:
-        parts = [term()]
-        while tokens[-1:] == [","]:
-            tokens.pop()
-            parts.append(term())
-        return paired(*parts)
-
-    def term() -> Mapping:
-        first = take(r"\[|[0-9]+|[^\W\d]\w*", "an axis, a number or `[`")
-        if first == "[":
-            result = sequence()
-            take(r"\]", "`]`")
-        elif first.isdecimal():
-            result = Broadcast(int(first))
-        elif first in extents:
-            result = Axis(first, extents[first])
-        else:
-            raise MappingError(f"the axis {first} of {text!r} has no extent: pass one, as in {first}=8")
-        while tokens and tokens[-1] in "/%=#":
-            result = Reframe(result, tokens.pop(), int(take("[0-9]+", "a number")))
-        return result
-
-    whole = sequence()
-    if tokens:
-        take(",", "`,` or an operator")
-    return whole

@@ -12,7 +12,8 @@ from tilewheel.ir import Array, DType
 
 from tilewheel_dm.chip import ALIGNMENT, CLUSTERS, SLICES, round_up
 from tilewheel_dm.device import Context, Device, Memory, TensorError
-from tilewheel_dm.mappings import Broadcast, Mapping, mapping, paired
+from tilewheel_dm.mappings import Broadcast, Mapping, paired
+from tilewheel_dm.parsing import mapping
 
 Spelled = Mapping | str
 """Text is parsed with the axes of the tensor at hand."""
