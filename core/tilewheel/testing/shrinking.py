@@ -21,18 +21,13 @@ _BYTE = strategies.integers(0, 255)
 _MOST_DECISIONS = 4096
 
 
-@strategies.composite
-def _part(draw: strategies.DrawFn, make: Callable[[], Item]) -> Item:
-    return make()
-
-
 class _Drawn(Choices):
     def __init__(self, draw: strategies.DrawFn) -> None:
         super().__init__(lambda: draw(_BYTE))
         self._draw = draw
 
     def together(self, make: Callable[[], Item]) -> Item:
-        return self._draw(_part(make))
+        return self._draw(strategies.none().map(lambda _: make()))
 
 
 @strategies.composite

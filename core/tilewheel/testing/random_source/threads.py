@@ -17,7 +17,7 @@ _EXCHANGES = (
     "shuffle_up({}, 2)",
     "shuffle_down({}, 5)",
 )
-_VOTES = ("ballot({} > 1)", "any({} > 6)", "all({} > -3)")
+_VOTES = ("ballot({} > 1)", "any({} > 6)", "all({} != 7)")
 
 
 class Threads(Statements):
