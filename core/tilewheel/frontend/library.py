@@ -326,6 +326,8 @@ class Library:
                     texts.append("")
                     args.append(value)
                     formats.append(spec)
+        # A null would end a C string.
+        texts = [text.replace("\0", "\\0") for text in texts]
         self.builder.effect(ir.Print(tuple(texts), tuple(args), tuple(formats), location=self.builder.location))
 
     def _printable(self, field: Field) -> tuple[Value, str]:

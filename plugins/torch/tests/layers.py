@@ -1,5 +1,6 @@
 """The kernels of the package that the tests build."""
 
+import tilewheel as tw
 from tilewheel import (
     Accumulate,
     Exclusive,
@@ -71,3 +72,9 @@ def count(ids: i32[M], counts: Accumulate[i32[V]], pairs: Out[i32[2 * M]]):
 def scale_(x: InOut[f32[N]], by: f32):
     for n in grid(tiles(N)):
         x[n] *= by
+
+
+@kernel
+def name(größe: f32[N], self: Out[f32[N]], half: f32 = -tw.inf):
+    for n in grid(tiles(N)):
+        self[n] = tw.maximum(größe[n], half)

@@ -58,6 +58,12 @@ def test_opcheck(ops, name, make):
     assert set(torch.library.opcheck(getattr(ops, name), make()).values()) == {"SUCCESS"}
 
 
+def test_names_and_defaults_that_a_schema_cannot_spell(ops):
+    x = torch.tensor([-3e38, 1, 5])
+    assert torch.equal(ops.name_(x), x) and ops.name_(x, 2).tolist() == [2, 2, 5]
+    assert set(torch.library.opcheck(ops.name_, (x,)).values()) == {"SUCCESS"}
+
+
 def test_outputs_that_no_input_sizes(ops):
     counts, pairs = ops.count(torch.tensor([1, 1, 4], dtype=torch.int32), V=6)
     assert (counts.tolist(), pairs.tolist()) == ([0, 2, 0, 0, 1, 0], [1, 0, 1, 0, 4, 0])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tilewheel_torch.gradients import register_gradient
-from tilewheel_torch.operators import Operator
+from tilewheel_torch.operators import Operator, ascii_name
 from tilewheel_torch.sharding import register_shardings
 
 __all__ = ["register"]
@@ -34,7 +34,7 @@ def register(kernels: ModuleType, namespace: str | None = None) -> Any:
     """
     if not isinstance(kernels, ModuleType) or "__tilewheel__" not in vars(kernels):
         raise TypeError(f"{kernels!r} is not the kernel module of a built package; `pip install` the package first")
-    namespace = namespace or kernels.__name__.partition(".")[0]
+    namespace = ascii_name(namespace or kernels.__name__.partition(".")[0])
     described = kernels.__tilewheel__()
     operators = {name: Operator(namespace, getattr(kernels, name), entry) for name, entry in described.items()}
     for name, operator in operators.items():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "*": operator.mul,
     "//": lambda x, y: x // y if y != 0 else 0,
 }
-_SCALAR_TYPES: dict[str, Callable[[Any], object]] = {"float": float, "bool": bool, "int": int}
+_SCALAR_TYPES: dict[str, Callable[[Any], float]] = {"float": float, "bool": bool, "int": int}
 
 
 class Parameter(NamedTuple):
@@ -43,11 +45,20 @@ def _evaluate(extent: Any, known: Mapping[str, Any]) -> Any:
     return known[extent] if isinstance(extent, str) else extent
 
 
+def ascii_name(name: str) -> str:
+    """PyTorch's schemas take no other letters, so `größe` becomes `gru00f6u00dfe`."""
+    return "".join(letter if letter.isascii() else f"u{ord(letter):04x}" for letter in name)
+
+
 class Operator:
     """It takes the operands that are read, what only the outputs' types and extents need, and then the scalars."""
 
     def __init__(self, namespace: str, kernel: Any, description: Mapping[str, Any]) -> None:
         self.name = f"{namespace}.{kernel.__name__}"
+        operators, name = getattr(torch.ops, namespace), ascii_name(kernel.__name__)
+        # The namespace has attributes of its own, such as `name`.
+        if not isinstance(getattr(operators, name, None), torch._ops.OpOverloadPacket | None):
+            name += "_"
         self._kernel = kernel
         self._choices = description["choices"]
         parameters = [Parameter(*map(entry.get, Parameter._fields)) for entry in description["parameters"]]
@@ -64,26 +75,32 @@ class Operator:
         self._defaults = {p.name: p.default for p in scalars}
 
         declared = [f"Tensor{f'(a{n}!)' * (p.mode == 'InOut')} {p.name}" for n, p in enumerate(self.inputs)]
-        declared += [f"{kind} {name}" for name, kind in self.extras.items()] + list(map(self._scalar, scalars))
+        declared += [f"{kind} {extra}" for extra, kind in self.extras.items()] + list(map(self._scalar, scalars))
         returns = "Tensor" if len(self.outputs) == 1 else f"({', '.join(['Tensor'] * len(self.outputs))})"
         self.definition = torch.library.custom_op(
-            f"{namespace}::{kernel.__name__}",
+            f"{namespace}::{name}",
             self._run,
-            mutates_args=self.mutated,
-            schema=f"({', '.join(declared)}) -> {returns}",
+            mutates_args=list(map(ascii_name, self.mutated)),
+            schema=ascii_name(f"({', '.join(declared)}) -> {returns}"),
         )
         self.definition.register_fake(self._shapes)
-        self.overload = getattr(getattr(torch.ops, namespace), kernel.__name__).default
+        self.overload = getattr(operators, name).default
 
     def _scalar(self, parameter: Parameter) -> str:
         dtypes = [DTYPES[name] for name in self._choices.get(parameter.dtype, [parameter.dtype])]
         kind = "float" if any(d.is_floating_point for d in dtypes) else "bool" if dtypes == [torch.bool] else "int"
-        default = "" if parameter.default is None else f"={_SCALAR_TYPES[kind](parameter.default)!r}"
-        return f"{kind} {parameter.name}{default}"
+        if parameter.default is None:
+            return f"{kind} {parameter.name}"
+        default = _SCALAR_TYPES[kind](parameter.default)
+        # A schema has no spelling for inf, NaN, a subnormal or the top half of u64, so None stands for the default.
+        is_spelt = -(2**63) <= default < 2**63 if kind == "int" else math.isfinite(default)
+        if is_spelt and not 0 < abs(default) < sys.float_info.min:
+            return f"{kind} {parameter.name}={default!r}"
+        return f"{kind}? {parameter.name}=None"
 
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
         """PyTorch leaves out arguments that equal their defaults."""
-        return self._defaults | dict(zip(self.names, args, strict=False))
+        return self._defaults | {name: arg for name, arg in zip(self.names, args, strict=False) if arg is not None}
 
     def sizes(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each Dim and `one_of` that `arguments` give."""
