@@ -29,8 +29,9 @@ test-all: lint simulator
 # The call path, the pool and every kernel under ASan and UBSan, with GCC on Linux. Python itself is not instrumented, so
 # the runtime is preloaded (with libstdc++, whose exceptions it must find), and the tests count leaks themselves.
 SANITIZED ?= tests/call plugins/cpu/tests -m "not full"
+SANITIZER_FLAGS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all --param asan-instrumentation-with-call-threshold=0
 sanitize: setup
-	CC="env -u LD_PRELOAD gcc" CFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	CC="env -u LD_PRELOAD gcc" CFLAGS="$(SANITIZER_FLAGS)" \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" PYTHONMALLOC=malloc \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:abort_on_error=1 UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
 	$(BIN)/pytest --capture=sys $(SANITIZED)

@@ -240,9 +240,32 @@ def test_recursion_is_shown_with_the_calls_that_led_to_it(tmp_path):
     assert "y = forever(1)" in str(error)
 
 
-def test_unrolling_without_end_is_refused(tmp_path):
-    body = "many = [i for i in range(4000)]\nfor a in many:\n    for b in many:\n        pass"
-    assert "limit of 200000 steps" in error_of(with_body(tmp_path, body)).message
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [
+        ("many = [i for i in range(4000)]\nfor a in many:\n    for b in many:\n        pass", "200000 steps"),
+        ("y = sum(range(2**31 - 1))", "200000 steps"),
+        ("y = [0 for _ in range(10**9)]", "4096 steps"),
+        ("t = (1,)\nfor _ in tuple(range(99)):\n    t = t + t", "1048576 items"),
+        ("t = (1,)\nfor _ in tuple(range(99)):\n    t = (t, t)", "1048576 items"),
+        ("t = 'a'\nfor _ in tuple(range(99)):\n    t = f'{t}{t}'", "1048576 items"),
+        ("y = sorted(range(2**31 - 1))", "1048576 items"),
+        ("y = 0.5 in range(2**62)", "1048576 items"),
+        ("y = 1\nfor _ in tuple(range(99)):\n    y = y << 4000", "4096 bits"),
+        ("y = f'{1:9999999999d}'", "too wide"),
+        ("y = x[0, 0]" + " + 1" * 900, "nests too deeply"),
+        ("y = exit()", "SystemExit"),
+    ],
+    ids=lambda text: text[-24:],
+)
+def test_growth_without_end_is_refused(tmp_path, body, limit):
+    error = error_of(with_body(tmp_path, body.replace("exit", "__import__('sys').exit")))
+    assert limit in error.message and error.location
+
+
+def test_an_extent_that_doubles_stays_small(tmp_path):
+    program = trace(with_body(tmp_path, "d = M\nfor _ in tuple(range(99)):\n    d = d + d\nout[0, 0] = d"))
+    assert len(program.prelude) < 120
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from tilewheel.compiler import cache
@@ -58,6 +59,27 @@ def test_builds_share_a_cache_and_survive_a_killed_one(project, compiled, toys):
         assert build.returncode == 0, output
     one, two = (next(project.root.glob(f"{folder}/*.whl")).read_bytes() for folder in ("one", "two"))
     assert one == two
+
+
+def test_a_rebuild_prints_nothing_again_unless_a_line_has_moved(project, monkeypatch):
+    project.configure('targets = ["toypy"]')
+    project.build()
+    monkeypatch.setattr("tilewheel.backend.discovery.Backend.printed_kernels", lambda *_: sys.exit("printed again"))
+    project.build().unlink()
+    project.write("src/mypkg/kernels.py", "\n" + (project.root / "src/mypkg/kernels.py").read_text())
+    assert project.refusal() == "printed again"
+
+
+def test_what_a_month_has_not_used_is_evicted(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWHEEL_CACHE_DIR", str(tmp_path))
+    idle, used = (cache.fetch(cache.digest(name), ".o", name.encode) for name in ("idle", "used"))
+    (litter := idle.with_name(".writing-killed")).mkdir()
+    (stranger := tmp_path / "python3.10").mkdir()
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (0, time.time() - 31 * 24 * 3600))
+    assert cache.find(cache.digest("used"), ".o") == used
+    cache.fetch(cache.digest("new"), ".o", bytes)
+    assert [path.exists() for path in (idle, litter, used, stranger)] == [False, False, True, True]
 
 
 def test_a_full_disk_leaves_no_wheel(project, monkeypatch):

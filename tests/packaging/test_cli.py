@@ -19,7 +19,8 @@ def test_init(tilewheel, tmp_path):
     root = tmp_path / "My-Kernels"
     document = api.Validator()(read_pyproject(root)[1])
     assert document["tool"]["tilewheel"] == {"kernels": ["src/my_kernels/kernels.py"], "targets": ["cpu"]}
-    assert "${{ matrix.os }}" in (root / ".github/workflows/wheels.yml").read_text()
+    workflow = (root / ".github/workflows/wheels.yml").read_text()
+    assert "${{ matrix.os }}" in workflow and "python -m cibuildwheel" in workflow
     assert "kernel softmax():" in tilewheel("print", root / "src/my_kernels/kernels.py", "--ir")
 
 
@@ -28,6 +29,8 @@ def test_init_for_another_backend(tilewheel, tmp_path, toys):
     document = read_pyproject(tmp_path / "boxes")[1]
     assert document["build-system"]["requires"][1:] == ["toy-backends>=1.0"]
     assert document["tool"]["tilewheel"]["shapes"] == {"softmax": [{"M": 256, "N": 1024}]}
+    # cibuildwheel refuses the pure wheel that this target gives.
+    assert "python -m build" in (tmp_path / "boxes/.github/workflows/wheels.yml").read_text()
 
 
 def test_init_replaces_nothing(tilewheel, tmp_path, monkeypatch):

@@ -97,6 +97,26 @@ def test_bench_gives_rates_beside_a_reference(project, command):
     assert "cannot load the reference" in command("bench", file, "--reference", "numpy:nothing", status=1)
 
 
+SEGMENTS = """
+from tilewheel import i32
+@kernel
+def segments(x: f32[N], stop: i32[N], out: Out[f32[N]], start: i32):
+    for i in grid(range(N)):
+        total = 0.0
+        for n in tiles(start, stop[i]):
+            total += x[n].sum(n)
+        out[i] = total
+"""
+
+
+def test_bench_keeps_made_up_loop_bounds_small_and_takes_values(project, command):
+    append(project, "src/mypkg/kernels.py", SEGMENTS)
+    project.write("peer.py", "def f(x, stop, start): assert (stop == 9).all() and start == 4")
+    words = "bench", f"{project.root}/src/mypkg/kernels.py:segments", "-t", "cpu:generic", "--set"
+    assert "segments(N=16383) on" in command(*words, "stop=9", "start=4", "-r", f"{project.root}/peer.py:f")
+    assert "must be an integer" in command(*words, "start=0.5", status=1)
+
+
 def sleeps(project):
     site = project.install(project.build())
     return sorted("0.05" in launcher.read_text() for launcher in site.glob("mypkg/*/launcher_*.py"))
@@ -114,6 +134,28 @@ def test_a_build_uses_what_tune_found_until_the_kernel_changes(dial, command, ca
     dial.write("src/mypkg/kernels.py", kernels.replace("x * FACTOR", "FACTOR * x"))
     assert sleeps(dial) == [True]
     assert "warning: tilewheel-tuning.json is ignored for scale(T=f32)" in capsys.readouterr().err
+
+
+def test_entries_that_match_nothing_are_warned_of_and_tune_drops_them(dial, command, capsys):
+    command("tune", dial.root)
+    dial.write("src/mypkg/helpers.py", "FACTOR = 3.0\n")
+    assert sleeps(dial) == [True] and "the kernel has changed" in capsys.readouterr().err
+    for name in ("pyproject.toml", "src/mypkg/kernels.py"):
+        dial.write(name, (dial.root / name).read_text().replace("scale", "grow"))
+    dial.build()
+    assert "ignored for scale(T=f32) for dial:one: there is no such kernel" in capsys.readouterr().err
+    command("tune", dial.root)
+    (entry,) = json.loads((dial.root / "tilewheel-tuning.json").read_text())["entries"]
+    assert entry["kernel"] == "grow"
+    assert "sleep(0)" in command("print", dial.root / "src/mypkg/kernels.py", "--set", "T=f32")
+
+
+def test_check_covers_kernels_of_one_name_in_two_files(dial, command):
+    dial.write("src/mypkg/more.py", (dial.root / "src/mypkg/kernels.py").read_text().replace("* FACTOR", "* 7"))
+    dial.configure(
+        'targets = ["dial"]\noptions.dial.fast = true', 'kernels = ["src/mypkg/more.py", "src/mypkg/kernels.py"]'
+    )
+    assert command("check", dial.root, status=1).count("scale(T=f32, N=3000) on dial:one") == 2
 
 
 def test_version_1_of_the_tuning_file_stays_readable(dial):
@@ -151,6 +193,11 @@ def test_inspect_lists_a_wheel(project, command):
 def test_export_keeps_other_files(project, command):
     output = command("export", project.root / "src/mypkg/kernels.py", project.root / "src", status=1)
     assert "nothing was written" in output
+
+
+def test_export_refuses_names_that_meet_in_c(project, command, tmp_path):
+    append(project, "src/mypkg/kernels.py", "_scale = scale\n")
+    assert "would both be" in command("export", project.root / "src/mypkg/kernels.py", tmp_path / "out", status=1)
 
 
 def test_a_cmake_project_calls_a_kernel_from_c_and_python(tmp_path, run):

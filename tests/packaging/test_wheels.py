@@ -164,6 +164,24 @@ def test_an_editable_install_never_runs_stale_code(project, toys):
     assert project.python(SCALE) == "[6.0, 11.0]"
 
 
+def test_an_editable_install_watches_the_data_that_a_kernel_file_reads(project, toys):
+    project.write("factor.txt", "3")
+    project.write(
+        "src/mypkg/helpers.py", f"with open({str(project.root / 'factor.txt')!r}) as f: FACTOR = int(f.read())"
+    )
+    project.install(project.build("editable"))
+    assert project.python(SCALE) == "[4.0, 7.0]"
+    project.write("factor.txt", "5")
+    assert project.python(SCALE, with_tilewheel=toys) == "[6.0, 11.0]"
+
+
+def test_a_kernel_that_traces_only_with_fixed_extents(project):
+    source = (project.root / "src/mypkg/kernels.py").read_text()
+    project.write("src/mypkg/kernels.py", source.replace("helper(x[n])", "x[n] * (0, 0, 3, 0, 0, 7)[N]"))
+    project.configure(BOXED)
+    assert project.build().is_file()
+
+
 def test_the_stub_types_the_calls(project, run):
     project.write("src/mypkg/py.typed", "")
     site = project.install(project.build())

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except (Error, OSError) as error:
+    except (Error, OSError, MemoryError) as error:
         print(f"tilewheel: error: {error}", file=sys.stderr)
         return 1
     return status

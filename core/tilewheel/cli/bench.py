@@ -16,6 +16,7 @@ import numpy as np
 import tilewheel as tw
 from tilewheel import ir
 from tilewheel.cli.choosing import add_file, read_file
+from tilewheel.cli.made_up import cells_for, with_values
 from tilewheel.compiler.lowering import variants_for
 from tilewheel.interpreter.counting import count_operations
 
@@ -40,13 +41,17 @@ def run(arguments: argparse.Namespace) -> int:
         signature, given = kernel.signature, choice.fixed[name]
         for shape in [given] if given else choice.planner.config.shapes.get(name, [{}]):
             for variant in variants_for(signature, target, shape):
-                sized = with_extents(signature, variant, _DEFAULT_CELLS)
+                usual = choice.planner.program(kernel, with_extents(signature, variant, _DEFAULT_CELLS))
+                sized = with_extents(signature, variant, cells_for(usual, _DEFAULT_CELLS))
                 built = sized if target.needs_fixed_extents else {key: sized[key] for key in signature.choices}
                 lowering = choice.lowering(name, built)
-                case = sample_case(kernel, sized)
+                case = with_values(sample_case(kernel, sized), choice.values)
                 host = case.keywords()
                 arrays = {key: place.upload(value) for key, value in host.items()}
-                seconds = place.seconds(functools.partial(place.compile(kernel, lowering.options), **arrays))
+                try:
+                    seconds = place.seconds(functools.partial(place.compile(kernel, lowering.options), **arrays))
+                except (TypeError, ValueError, MemoryError) as error:
+                    raise tw.ConfigError(str(error), hint="change --set") from error
                 moved = sum(value.nbytes for value in host.values() if isinstance(value, np.ndarray))
                 line = f"{case} on {place}: {seconds * 1e6:,.1f} µs, {moved / seconds / 1e9:.1f} GB/s"
                 if operations := count_operations(choice.planner.program(kernel, sized), host):

@@ -9,7 +9,10 @@ import textwrap
 import tilewheel as tw
 from tilewheel.build.planning import Planner, find_targets, variants_to_build
 from tilewheel.cli.choosing import add_project, read_project
+from tilewheel.cli.made_up import cells_for
 from tilewheel.compiler.jobs import to_stderr
+
+_CELLS = 3000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         for name, kernel in kernels:
             for variant in variants_to_build(config, name, kernel.signature, target):
-                case = sample_case(kernel, with_extents(kernel.signature, variant))
+                case = sample_case(kernel, with_extents(kernel.signature, variant, _CELLS))
                 try:
+                    cells = cells_for(planner.program(kernel, variant), _CELLS)
+                    case = sample_case(kernel, with_extents(kernel.signature, variant, cells))
                     options = planner.lowering(name, kernel, variant, backend, target).options
                     # Made-up indices may be out of range, which is no fault of the kernel's; a race is.
                     with contextlib.suppress(IndexError):

@@ -18,6 +18,7 @@ from tilewheel.build.sources import load
 from tilewheel.compiler.jobs import to_stderr
 from tilewheel.compiler.lowering import Lowering
 from tilewheel.errors import ConfigError
+from tilewheel.ir import Number
 from tilewheel.language import Kernel, Variant
 
 Named = list[tuple[str, Kernel]]
@@ -34,6 +35,8 @@ class Choice:
     kernels: Mapping[str, Kernel]
     fixed: Mapping[str, Variant]
     """For each kernel, the part of `--set` that it has names for."""
+    values: Mapping[str, Number]
+    """The part that names arguments."""
 
     def lowering(self, name: str, variant: Variant) -> Lowering:
         return self.planner.lowering(name, self.kernels[name], variant, self.backend, self.target, self.options)
@@ -43,7 +46,7 @@ def add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE[:KERNEL]", help="a kernel file, and one of its kernels (default: all)")
     parser.add_argument("-t", "--target", help="name or name:arch (default: the project's first)")
     pairs: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "NAME=VALUE"}
-    parser.add_argument("-s", "--set", **pairs, help="fix an extent or a one_of, as in M=256 T=bf16")
+    parser.add_argument("-s", "--set", **pairs, help="fix an extent, a one_of or an argument, as in M=256 T=bf16")
     parser.add_argument("-O", "--option", **pairs, help="an option of the backend's")
 
 
@@ -57,8 +60,12 @@ def read_file(arguments: argparse.Namespace) -> Choice:
     backend, target = find_target(arguments.target or config.targets[0])
     if len(kernels) > 1:
         kernels = {name: kernel for name, kernel in kernels.items() if not config.excludes(target, name)}
-    options, fixed = _read_pairs(arguments.option), _read_fixed(arguments.set, kernels)
-    return Choice(Planner(config, to_stderr), backend, target, options, kernels, fixed)
+    given, signatures = _read_pairs(arguments.set), [kernel.signature for kernel in kernels.values()]
+    parameters = {parameter.name for signature in signatures for parameter in signature.parameters}
+    parameters -= {dim.name for signature in signatures for dim in signature.dims}
+    values = {name: given.pop(name) for name in parameters if isinstance(given.get(name), Number)}
+    options, fixed = _read_pairs(arguments.option), _read_fixed(given, kernels)
+    return Choice(Planner(config, to_stderr), backend, target, options, kernels, fixed, values)
 
 
 def add_project(parser: argparse.ArgumentParser) -> None:
@@ -87,10 +94,8 @@ def _chosen(kernels: Iterable[tuple[str, Kernel]], wanted: Sequence[str], owner:
     return [(name, kernel) for name, kernel in named if name in wanted or not wanted]
 
 
-def _read_fixed(texts: Sequence[str], kernels: Mapping[str, Kernel]) -> Mapping[str, Variant]:
-    given = {
-        name: fixed_value(value if type(value) is int else str(value)) for name, value in _read_pairs(texts).items()
-    }
+def _read_fixed(pairs: Mapping[str, Any], kernels: Mapping[str, Kernel]) -> Mapping[str, Variant]:
+    given = {name: fixed_value(value if type(value) is int else str(value)) for name, value in pairs.items()}
     names = {name: [*kernel.signature.one_ofs, *map(str, kernel.signature.dims)] for name, kernel in kernels.items()}
     known = dict.fromkeys(each for some in names.values() for each in some)
     for key in given:

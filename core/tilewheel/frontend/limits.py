@@ -15,6 +15,7 @@ MAX_LITERAL_BITS = 4096
 MAX_SHARED_BYTES = 1 << 24
 
 _ITEMS_IN_A_STEP = 64
+_SEQUENCES = (tuple, str, bytes, range)
 
 
 class Budget:
@@ -35,7 +36,7 @@ class Budget:
         """Pays for a Python value. Doubling one in a loop would otherwise fill the memory in a few steps."""
         count, pending = 0, [thing]
         while pending:
-            if isinstance(item := pending.pop(), tuple | str | bytes | range):
+            if isinstance(item := pending.pop(), _SEQUENCES):
                 count += len(item[: MAX_ITEMS + 1])
                 if count > MAX_ITEMS:
                     raise KernelError(f"this value is over the limit of {MAX_ITEMS} items", hint="use an operand")

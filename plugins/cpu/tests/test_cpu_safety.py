@@ -47,7 +47,7 @@ def changed(case, change):
         pairs = zip(case.kernel.signature.parameters, case.make(data), strict=False)
         return [value if value is None else change(parameter, value) for parameter, value in pairs]
 
-    return dataclasses.replace(case, make=make)
+    return dataclasses.replace(case, make=make, is_stated=False)
 
 
 def filled(place, array):
