@@ -22,7 +22,7 @@ def test_every_name_parameter_flag_and_hook_is_still_there():
     for line in (HERE / "surface.txt").read_text().splitlines():
         name, _, words = line.partition(":")
         then, now = words.split(), surface.get(name)
-        if now is None or not (set(then) <= set(now) if then[:1] == ["has"] else takes_the_same_calls(then, now)):
+        if now is None or not (set(then[1:]) <= set(now) if then[:1] == ["has"] else takes_the_same_calls(then, now)):
             broken[name] = then, now
     assert not broken
 

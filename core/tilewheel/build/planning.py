@@ -93,14 +93,19 @@ class Planner:
         return plain
 
     def warn_of_unused_tuning(self, files: Iterable[LoadedFile]) -> None:
-        """After every file is planned. An entry for a target that is not being built is not stale."""
+        """After every file is planned. An entry for another machine's architecture is not stale."""
         targets = {str(target).lower(): target for _, target in find_targets(self.config)}
-        known = {each for file in files for name, kernel in file.kernels.items() for each in (name, kernel.__name__)}
+        backends = {target.backend for target in targets.values()}
+        known = {each for name, kernel in named_kernels(files) for each in (name, kernel.__name__)}
         for (_, on, _), (entry, *_) in self._unused.items():
             if on in targets and not self.config.excludes(targets[on], entry.kernel):
-                variant = ", ".join(f"{key}={value}" for key, value in entry.variant.items())
                 problem = "no such variant is built" if entry.kernel in known else "there is no such kernel"
-                self._ignore(f"{entry.kernel}({variant}) for {entry.target}", problem)
+            elif not self.config.targets_overridden and on.partition(":")[0] not in backends:
+                problem = "the project has no such target"
+            else:
+                continue
+            variant = ", ".join(f"{key}={value}" for key, value in entry.variant.items())
+            self._ignore(f"{entry.kernel}({variant}) for {entry.target}", problem)
 
     def _entry(self, name: str, kernel: Kernel, lowering: Lowering) -> tuning.Tuned | None:
         variant = plain_variant(lowering.program.variant)
@@ -118,7 +123,8 @@ class Planner:
         return fresh
 
     def _ignore(self, subject: str, problem: str) -> None:
-        self.progress(f"warning: {tuning.FILE_NAME} is ignored for {subject}: {problem}. Run `tilewheel tune` again")
+        way_out = "Run `tilewheel tune` again, or delete the entry"
+        self.progress(f"warning: {tuning.FILE_NAME} is ignored for {subject}: {problem}. {way_out}")
 
 
 def find_targets(config: Config) -> list[tuple[Backend, Target]]:

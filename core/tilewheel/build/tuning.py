@@ -102,9 +102,10 @@ def read_tuning(root: Path) -> list[Tuned]:
     if not isinstance(entries := table.get("entries"), list):
         raise refusal('this file has no list of "entries"', hint, "entries")
     for number, entry in enumerate(entries):
-        if not isinstance(entry, dict) or {key: type(value) for key, value in entry.items()} != _FIELDS:
-            message = f"entry {number + 1} is not a table of {', '.join(_FIELDS)}"
-            raise refusal(message, hint, "entries", *['"kernel"'] * (number + 1))
+        kinds = {key: type(value) for key, value in entry.items()} if isinstance(entry, dict) else {}
+        if wrong := [key for key in _FIELDS | kinds if kinds.get(key) != _FIELDS.get(key)]:
+            problem = "lacks" if wrong[0] not in kinds else "has a wrong" if wrong[0] in _FIELDS else "has the unknown"
+            raise refusal(f'entry {number + 1} {problem} "{wrong[0]}"', hint, "entries", *['"kernel"'] * (number + 1))
     return [Tuned(**entry) for entry in entries]
 
 
