@@ -1,6 +1,7 @@
 """The analyses that backends share, and the verifier's hold on passes."""
 
 from dataclasses import replace
+from random import Random
 
 import pytest
 import tilewheel as tw
@@ -8,6 +9,7 @@ from tilewheel import ir
 from tilewheel.frontend import trace
 from tilewheel.ir.sharding import find_shardings
 from tilewheel.testing import CASES
+from tilewheel.testing.random_kernels import random_kernel
 
 
 def program_of(name, **variant):
@@ -106,3 +108,25 @@ def test_the_verifier_catches_a_faulty_pass(damage, cause):
 )
 def test_the_dims_along_which_a_call_can_be_split(kernel, rules):
     assert {dim: tuple(rule.values()) for dim, rule in find_shardings(program_of(kernel)).items()} == rules
+
+
+def same_results(random, program):
+    changed = replace(random)
+    vars(changed)["program"] = ir.verify(program)
+    changed._compare(changed.expected[0], random.expected[0], "the changed program")
+
+
+def test_a_widened_range_means_the_same():
+    widened = 0
+    for random in (random_kernel(Random(seed), largest=17) for seed in range(150)):
+        for level in random.program.grid.levels if "range(B)" in random.source else ():
+            if program := ir.widen_range(random.program, level, size=2):
+                assert all(isinstance(each, ir.Tiles) for each in program.grid.levels)
+                same_results(random, program)
+                widened += 1
+    assert widened >= 10
+
+
+def test_a_dim_of_too_many_values_is_refused_at_once():
+    with pytest.raises(tw.KernelError, match="limit of 4096 values"):
+        tw.Dim("D", one_of=range(10**9))

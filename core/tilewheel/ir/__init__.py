@@ -2,7 +2,16 @@
 
 from tilewheel.errors import Location
 from tilewheel.ir.access import Access, AccessKind, Affine, Paging, Polynomial, affine, classify, without_exact_casts
-from tilewheel.ir.analysis import Dependence, data_dependent, is_covered, level_variable, separating_levels, tile_levels
+from tilewheel.ir.analysis import (
+    Dependence,
+    beyond_tiles,
+    data_dependent,
+    is_covered,
+    level_variable,
+    separating_levels,
+    tile_levels,
+)
+from tilewheel.ir.building import NewNodes
 from tilewheel.ir.dtypes import (
     DTYPES,
     Array,
@@ -92,6 +101,7 @@ from tilewheel.ir.walk import (
     walk,
     walk_nested,
 )
+from tilewheel.ir.widening import widen_range
 
 __all__ = [
     "ATOMICS",
@@ -131,6 +141,7 @@ __all__ = [
     "Merge",
     "Mode",
     "Names",
+    "NewNodes",
     "Node",
     "Number",
     "Op",
@@ -157,6 +168,7 @@ __all__ = [
     "affine",
     "apply",
     "ascii_identifier",
+    "beyond_tiles",
     "bf16",
     "blocks",
     "boolean",
@@ -206,5 +218,6 @@ __all__ = [
     "walk",
     "walk_nested",
     "widen",
+    "widen_range",
     "without_exact_casts",
 ]

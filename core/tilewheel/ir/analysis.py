@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from tilewheel.errors import Location
 from tilewheel.ir.access import affine, without_exact_casts
 from tilewheel.ir.nodes import (
     Atomic,
     Axis,
+    Fence,
     If,
     Index,
     Level,
     Load,
     Loop,
     Memory,
+    Print,
     Program,
     Range,
     Store,
+    Threads,
     Tiles,
     Value,
     Variable,
@@ -83,6 +87,21 @@ class Dependence:
 def data_dependent(program: Program) -> set[Source]:
     """The values and axes that depend on the contents of memory."""
     return Dependence(program).on(node for node in walk(program) if isinstance(node, Load | Atomic))
+
+
+def beyond_tiles(program: Program) -> tuple[str, Location, str] | None:
+    """For a target that runs only tiles, the arguments of its `refusal` of the first thing that needs more."""
+    for node in walk(program):
+        match node:
+            case Loop(Threads()):
+                return "has no threads", node.location, "write this with tiles"
+            case Atomic() | Fence():
+                return "has no atomics", node.location, "write with += to an Accumulate[...] operand"
+            case Print():
+                return "cannot print", node.location, "run the kernel with tw.interpret to see its values"
+    for memory in program.shared:
+        return "has no shared memory", memory.location, "keep the values in a tile"
+    return None
 
 
 def is_covered(program: Program, memory: Memory) -> bool:

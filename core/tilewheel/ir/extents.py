@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tilewheel.errors import KernelError
 
 MAX_EXTENT = 2**31 - 1
+MAX_CHOICES = 4096
 MAX_RANK = 8
 
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
@@ -71,7 +72,12 @@ class Dim(Symbolic):
         if not (isinstance(self.name, str) and self.name.isidentifier()):
             raise KernelError(f"{self.name!r} cannot name a Dim", hint='use an identifier, as in Dim("M")')
         if self.one_of is not None:
-            choices = tuple(self.one_of) if isinstance(self.one_of, tuple | list | range) else ()
+            choices = tuple(self.one_of[: MAX_CHOICES + 1]) if isinstance(self.one_of, tuple | list | range) else ()
+            if len(choices) > MAX_CHOICES:
+                raise KernelError(
+                    f"one_of of Dim {self.name} is over the limit of {MAX_CHOICES} values",
+                    hint="leave it out, so that one variant serves every extent",
+                )
             if not choices or not all(type(choice) is int and 0 <= choice <= MAX_EXTENT for choice in choices):
                 raise KernelError(
                     f"one_of={self.one_of!r} of Dim {self.name} is not a tuple of extents",

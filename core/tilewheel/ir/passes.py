@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewheel.ir.analysis import controls
-from tilewheel.ir.dtypes import DType, boolean, f32, i32
+from tilewheel.ir.building import NewNodes
+from tilewheel.ir.dtypes import f32, i32
 from tilewheel.ir.nodes import (
     Atomic,
     Const,
@@ -22,7 +23,7 @@ from tilewheel.ir.nodes import (
     Store,
     Value,
 )
-from tilewheel.ir.walk import bounds, inputs, needed, rewrite, union_axes, users, walk, walk_nested
+from tilewheel.ir.walk import bounds, inputs, needed, rewrite, users, walk, walk_nested
 
 
 def remove_dead_code(program: Program) -> Program:
@@ -114,22 +115,19 @@ def expand_scaled_dots(program: Program) -> Program:
     def expand(node: Node, _: Node) -> Sequence[Node] | None:
         if not (isinstance(node, Dot) and node.scales):
             return None
-        nodes: list[Node] = []
-
-        def emit(op: str, dtype: DType, *args: Value) -> Value:
-            nodes.append(value := Map(op, args, dtype=dtype, axes=union_axes(args), location=node.location))
-            return value
+        new = NewNodes(node.location)
 
         def scaled(side: Value, scale: Value) -> Value:
-            exponent = emit("cast", i32, scale)
+            exponent = new.cast(scale, i32)
             # The top mantissa bit makes exponent 0 into 2 ** -127, and exponent 255 into NaN.
-            is_special = emit("eq", boolean, emit("mod", i32, exponent, number(255)), number(0))
-            mantissa = emit("where", i32, is_special, number(1 << 22), number(0))
-            factor = emit("bitcast", f32, emit("or", i32, emit("shl", i32, exponent, number(23)), mantissa))
-            return emit("mul", f32, emit("cast", f32, side), factor)
+            is_special = new.map("eq", new.map("mod", exponent, number(255)), number(0))
+            mantissa = new.map("where", is_special, number(1 << 22), number(0))
+            bits = new.map("or", new.map("shl", exponent, number(23)), mantissa)
+            factor = new.map("bitcast", bits, dtype=f32)
+            return new.map("mul", new.cast(side, f32), factor)
 
         left, right = map(scaled, (node.left, node.right), node.scales)
-        return [*nodes, replace(node, left=left, right=right, scales=())]
+        return [*new.nodes, replace(node, left=left, right=right, scales=())]
 
     expanded = rewrite(program, expand)
     return replace(expanded, prelude=(*expanded.prelude, *constants.values()))

@@ -10,16 +10,8 @@ from tilewheel_dm.chip import RNGD
 
 
 def refuse_unsupported(program: ir.Program) -> None:
-    for node in ir.walk(program):
-        match node:
-            case ir.Loop(ir.Threads()):
-                raise RNGD.refusal("has no threads", node.location, "write it over tiles, or exclude it for dm")
-            case ir.Atomic() | ir.Fence():
-                raise RNGD.refusal("has no atomics", node.location, "write with += to an Accumulate[...] operand")
-            case ir.Print():
-                raise RNGD.refusal("cannot print", node.location, "remove it, or run the kernel with tw.interpret")
-    for memory in program.shared:
-        raise RNGD.refusal("has no shared memory", memory.location, "keep the values in a tile")
+    if cause := ir.beyond_tiles(program):
+        raise RNGD.refusal(*cause)
     typed: list[ir.Memory | ir.Value] = [*program.operands, *program.scalars]
     typed += [node for node in ir.walk(program) if isinstance(node, ir.Value)]
     for each in typed:

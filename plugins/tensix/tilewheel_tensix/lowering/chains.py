@@ -88,6 +88,8 @@ def chain(
 def _cut(draft: Draft, value: Value, steps: list[Value], computes: bool) -> Value:
     """The step to keep in L1: the longest part of the chain that fits by itself."""
     cuts = [step for step in steps if step in draft.inlined and not (computes and step is value)]
+    # Steps follow what they need, so the parts that fit begin early. Weighing them all would take quadratic time.
+    del cuts[_LONGEST_CHAIN:]
 
     def merit(step: Value) -> tuple[bool, bool, int, int]:
         leaves, inner = _trace(draft, step, True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from tilewheel import ir
-from tilewheel.ir import AccessKind, Const, Dot, DType, Index, Load, Map, Node, Program, Reduce, Store, Value
+from tilewheel.ir import AccessKind, Const, Dot, Load, Map, Node, Program, Reduce, Store, Value
 
 from tilewheel_tensix.chips import Settings, SpatialTarget
 
@@ -17,12 +17,12 @@ def prepare(program: Program, target: SpatialTarget, settings: Settings) -> Prog
     _refuse_the_impossible(program, target)
 
     def expand(node: Node, _: Node) -> Sequence[Node] | None:
-        new = _Nodes(node.location)
+        new = ir.NewNodes(node.location)
         match node:
             case Reduce(op="argmax" | "argmin"):
-                _expand_argument_of(node, new)
+                new.place_of_extreme(node)
             case Dot() if not _suits_matrix_engine(node, settings):
-                _expand_dot(node, new)
+                new.dot_as_sum(node)
             case Map(op="div") if node.axes:
                 _expand_division(node, new)
             case Map(op="mul", args=(Const() as first, second)):
@@ -52,51 +52,11 @@ def _refuse_the_impossible(program: Program, target: SpatialTarget) -> None:
             raise target.refusal(
                 f"has no {each.dtype}, the dtype of `{each.name}`", each.location, "use a dtype of at most 32 bits"
             )
+    if cause := ir.beyond_tiles(program):
+        raise target.refusal(*cause)
     for node in ir.walk(program):
-        if isinstance(node, ir.Loop) and isinstance(node.over, ir.Threads):
-            raise target.refusal("has no threads", node.location, "write this with tiles")
-        if isinstance(node, ir.Atomic | ir.Fence):
-            raise target.refusal("has no atomics", node.location, "use `+=` on an Accumulate operand")
-        if isinstance(node, ir.Print):
-            raise target.refusal("cannot print", node.location, "run the kernel with tw.interpret to see its values")
         if isinstance(node, Value) and node.dtype is ir.f64:
             raise target.refusal("has no f64", node.location, "use f32")
-    for memory in program.shared:
-        raise target.refusal("has no shared memory", memory.location, "keep the values in a tile")
-
-
-@dataclass
-class _Nodes:
-    location: ir.Location
-    nodes: list[Node] = field(default_factory=list)
-
-    def add(self, value: Value) -> Value:
-        self.nodes.append(value)
-        return value
-
-    def number(self, value: ir.Number, dtype: DType) -> Value:
-        return self.add(Const(value, dtype=dtype, location=self.location))
-
-    def map(self, op: str, dtype: DType, *args: Value) -> Value:
-        if op == "cast" and args[0].dtype is dtype:
-            return args[0]
-        return self.add(Map(op, args, dtype=dtype, axes=ir.union_axes(args), location=self.location))
-
-    def reduce(self, op: str, source: Value, over: ir.Axis) -> Value:
-        axes = tuple(axis for axis in source.axes if axis is not over)
-        return self.add(Reduce(op, source, (over,), dtype=source.dtype, axes=axes, location=self.location))
-
-
-def _expand_argument_of(node: Reduce, new: _Nodes) -> None:
-    """The least index at which the extreme, or a NaN, stands."""
-    (axis,), source = node.over, node.source
-    is_best = new.map("eq", ir.boolean, source, new.reduce(node.op.removeprefix("arg"), source, axis))
-    if source.dtype.is_float:
-        is_best = new.map("or", ir.boolean, is_best, new.map("isnan", ir.boolean, source))
-    lanes = new.add(Index(axis, "lanes", dtype=ir.i32, axes=(axis,), location=node.location))
-    nowhere = new.number(ir.i32.max, ir.i32)
-    first = new.reduce("min", new.map("where", ir.i32, is_best, lanes, nowhere), axis)
-    new.map("where", ir.i32, new.map("eq", ir.boolean, first, nowhere), new.number(-1, ir.i32), first)
 
 
 def _suits_matrix_engine(dot: Dot, settings: Settings) -> bool:
@@ -104,29 +64,22 @@ def _suits_matrix_engine(dot: Dot, settings: Settings) -> bool:
     return dot.dtype.is_float and dot.left.axes != dot.right.axes and not is_exact
 
 
-def _expand_dot(dot: Dot, new: _Nodes) -> None:
-    left, right = (new.map("cast", dot.dtype, side) for side in (dot.left, dot.right))
-    total = new.reduce("sum", new.map("mul", dot.dtype, left, right), dot.over)
-    if dot.addend:
-        new.map("add", dot.dtype, dot.addend, total)
-
-
-def _expand_division(node: Map, new: _Nodes) -> None:
+def _expand_division(node: Map, new: ir.NewNodes) -> None:
     """A divisor that many elements share has its reciprocal taken once."""
     dividend, divisor = node.args
     if isinstance(divisor, Const) and 2**-126 <= abs(divisor.value) <= 2**126 and dividend.axes == node.axes:
         inverse = new.number(1 / divisor.value, node.dtype)
         if abs(math.frexp(divisor.value)[0]) == 0.5:
-            new.map("mul", node.dtype, dividend, inverse)
+            new.map("mul", dividend, inverse)
         else:
-            new.map("quotient", node.dtype, dividend, divisor, inverse)
+            new.map("quotient", dividend, divisor, inverse, dtype=node.dtype)
     elif divisor.axes != node.axes:
-        new.map("quotient", node.dtype, dividend, divisor, new.map("reciprocal", node.dtype, divisor))
+        new.map("quotient", dividend, divisor, new.map("reciprocal", divisor, dtype=node.dtype), dtype=node.dtype)
 
 
-def _expand_addition(store: Store, new: _Nodes) -> None:
+def _expand_addition(store: Store, new: ir.NewNodes) -> None:
     dtype, axes = store.memory.dtype, ir.union_axes(store.indices)
     old = new.add(Load(store.memory, store.indices, dtype=dtype, axes=axes, location=store.location))
     wide = ir.widen(dtype)
-    total = new.map("add", wide, new.map("cast", wide, old), new.map("cast", wide, store.value))
-    new.nodes.append(replace(store, value=new.map("cast", dtype, total)))
+    total = new.map("add", new.cast(old, wide), new.cast(store.value, wide))
+    new.nodes.append(replace(store, value=new.cast(total, dtype)))
