@@ -16,6 +16,7 @@ from pathlib import Path
 from tilewheel.interpreter import run as run_program
 from tilewheel.testing.case import TOLERANCES, Case, Data, cases, check, check_reference
 from tilewheel.testing.kernels import control, dots, examples, memory, numbers, rows, threads, traps
+from tilewheel.testing.packages import BuiltPackage, build_package
 from tilewheel.testing.places import Place, find_place
 
 _FILES = (rows, numbers, dots, memory, control, threads, traps)
@@ -25,9 +26,11 @@ example_cases: Callable[[Path], list[Case]] = examples.example_cases
 __all__ = [
     "CASES",
     "TOLERANCES",
+    "BuiltPackage",
     "Case",
     "Data",
     "Place",
+    "build_package",
     "cases",
     "check",
     "check_reference",

@@ -5,28 +5,15 @@ import os
 import runpy
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from tilewheel.testing import build_package
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in runs on the simulator, which needs Linux")
 
 FAKE = runpy.run_path(str(Path(__file__).with_name("fake_metal.py")))
-PROJECT = """
-[build-system]
-requires = ["tilewheel", "tilewheel-msl"]
-build-backend = "tilewheel.build"
-
-[project]
-name = "onmetal"
-version = "1"
-
-[tool.tilewheel]
-kernels = ["src/onmetal/kernels.py"]
-targets = ["msl"]
-"""
 KERNELS = """
 from tilewheel import Out, dims, exp, f32, grid, kernel, tiles
 
@@ -55,21 +42,9 @@ X = np.random.default_rng(0).normal(1, 1, (5, 40)).astype(np.float32)
 EXPECTED = np.exp(X) / np.exp(X).sum(1, keepdims=True)
 
 
-def build(folder, path):
-    (folder / "src/onmetal").mkdir(parents=True)
-    (folder / "pyproject.toml").write_text(PROJECT)
-    (folder / "src/onmetal/__init__.py").touch()
-    (folder / "src/onmetal/kernels.py").write_text(KERNELS)
-    command = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", folder, folder]
-    subprocess.run(command, check=True, env={**os.environ, "PATH": path, "TILEWHEEL_CACHE_DIR": str(folder / "cache")})
-    with zipfile.ZipFile(*folder.glob("*.whl")) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
-
-
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("onmetal"), os.environ["PATH"])
+    return build_package(tmp_path_factory.mktemp("onmetal"), "onmetal", KERNELS, "msl").site
 
 
 @pytest.fixture
@@ -144,7 +119,7 @@ def test_a_failure_on_the_gpu_is_raised(site, load, device):
 def test_a_metallib_goes_along_where_there_is_a_compiler(tmp_path, load, device):
     (tmp_path / "xcrun").write_text(XCRUN)
     (tmp_path / "xcrun").chmod(0o755)
-    site = build(tmp_path / "project", f"{tmp_path}:{os.environ['PATH']}")
+    site = build_package(tmp_path / "project", "onmetal", KERNELS, "msl", PATH=f"{tmp_path}:{os.environ['PATH']}").site
     np.testing.assert_allclose(load(site).softmax(X), EXPECTED, 1e-5)
     assert (device.precompiled, device.options) == (1, None)
     for library in [path for path in site.rglob("*") if path.is_file() and path.read_bytes().startswith(b"MTLB")]:
