@@ -152,4 +152,4 @@ def _routine(
         v.store(onto(v, v.load(register - 1), lanes[root]), register - 1)
     else:
         v.store(lanes[root], register)
-    return v.finish(draft.sweep)
+    return v.finish(draft.live_part(at.layout))

@@ -20,7 +20,7 @@ from tilewheel_tensix.lowering.layout import Layout, Layouts
 from tilewheel_tensix.lowering.plan import Plan, known_scalars, tiles_in
 from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, least, less, name, number
 from tilewheel_tensix.spatial import Buffer, Cell, For, Let, Note, Operand, Role, Scalar, Statement, When, While
-from tilewheel_tensix.vector.isa import TOP_ROWS, WHOLE_TILE
+from tilewheel_tensix.vector.isa import TOP_ROWS, WHOLE_TILE, Sweep, top_left
 
 
 @dataclass(frozen=True)
@@ -186,6 +186,12 @@ class Draft:
         if length.constant and length.constant % TILE == 0:
             return number(TILE)
         return least(length - at.steps[axis] * TILE, TILE)
+
+    def live_part(self, layout: Layout) -> Sweep:
+        """Leaves out what lies past the end of short axes. With no axis, every row or column counts."""
+        spans = (axis and self.span(axis) for axis in (layout.rows, layout.columns))
+        rows, columns = (max(1, min(span.size, span.length.constant or TILE)) if span else TILE for span in spans)
+        return top_left(rows, columns) if self.sweep == WHOLE_TILE else top_left(1, columns)
 
     def steps(self, axis: Axis, layout: Layout) -> Expr:
         span = self.span(axis)

@@ -55,6 +55,13 @@ LEFT_COLUMNS = Sweep(2, 32, 4, 4)
 CORNER = Sweep(1, 0, 1, 0)
 
 
+def top_left(rows: int, columns: int) -> Sweep:
+    """Covers that many of a tile's first rows and columns. A face is 16×16, and two addresses are four of its rows."""
+    if rows <= 16:
+        return Sweep(1 + (columns > 16), 16, 2 * -(-rows // 4), 2)
+    return WHOLE_TILE if columns > 16 else Sweep(2, 32, 8, 2)
+
+
 @dataclass(frozen=True)
 class Routine:
     sweep: Sweep
