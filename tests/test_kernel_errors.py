@@ -276,6 +276,8 @@ def test_an_extent_that_doubles_stays_small(tmp_path):
         ("*x: f32", "fixed list of parameters"),
         ("x: f32[N // 2]", "no argument gives N"),
         ("x: u8 = 300", "not a value of u8"),
+        ("x: u8 = 10**5000", "not a value of u8"),
+        ("x: f32[N], y: f32[sum([N] * 5000)]", "limit of 128 terms"),
         ("x: f32[N] = 1", "has a default"),
         ("x: 'f32[Nope]'", "name 'Nope' is not defined"),
         ("x: f32[N], y: f32[Dim('N', one_of=(1,))]", "two different Dims are named N"),

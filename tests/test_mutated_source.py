@@ -3,12 +3,14 @@
 import ast
 import copy
 import os
-import runpy
+import re
 from pathlib import Path
 from random import Random
 
 import pytest
 import tilewheel as tw
+from tilewheel.build.sources import kernel_file, load
+from tilewheel.call.description import describe_signature
 from tilewheel.testing.kernels import control, dots, memory, rows, threads
 
 FILES = [Path(module.__file__) for module in (control, dots, memory, rows, threads)]
@@ -17,7 +19,15 @@ ODDITIES = (
     "None, 'text', (), -1, 0, 2**70, 1e400, 0.5, True, ..., 1j, f32, f32[3], range(3), len, lambda: 0, b'', (1, 2)"
 )
 ODDITIES += ", tw.subgroup.lane, tw.threads(3), tw.shared(f32[2]), f'{N}', N - 5, f32.max, int, max, zip, print"
-MUTANTS = int(os.environ.pop("TILEWHEEL_MUTANTS", 60))
+ODDITIES += (
+    ", 1 << 4000, -2**63, 2**64 - 1, 1e400 - 1e400, [], {}, {1: 2}, tw, tw.f64, tw.boolean, tw.u64(-1), tw.u8, N // 0"
+)
+ODDITIES += (
+    ", tw.Dim('Q'), tw.one_of(f32), tw.tiles(N), tw.indices(3), tw.zeros(0), tw.Out, tw.kernel, tw.source(len), sum"
+)
+WORDS = "+ - * / // % ** @ & | ^ ~ << >> < == += -= //= = not in is and if for while return , : ( ) [ ] . \t \\ # ' é"
+WORDS += " sum max argmax cumsum any to bitcast dtype shape start stop T * ** lambda yield await async del pass"
+MUTANTS = int(os.environ.get("MUTANTS", os.environ.pop("TILEWHEEL_MUTANTS", 60)))
 
 
 def is_kernel(node):
@@ -26,7 +36,8 @@ def is_kernel(node):
 
 def mutate(function, random):
     """Puts another expression of the kernel, or an odd one, in one's place; or moves or drops a statement."""
-    nodes = [node for statement in function.body for node in ast.walk(statement)]
+    roots = [*function.body, *[function.args] * (random.random() < 0.2)]
+    nodes = [node for root in roots for node in ast.walk(root)]
     if random.random() < 0.2:
         blocks = [node.body for node in (function, *nodes) if isinstance(getattr(node, "body", None), list)]
         source, target = random.choice(blocks), random.choice(blocks)
@@ -47,6 +58,14 @@ def mutate(function, random):
     Swap().visit(function)
 
 
+def mistype(text, random):
+    """Puts another word or operator in one's place, which a syntax tree would not show."""
+    words = list(re.finditer(r"\w+|[^\w\s()[\],:]+", text))[3:]
+    victim = random.choice(words)
+    other = random.choice([random.choice(WORDS.split(" ")), random.choice(words)[0]])
+    return text[: victim.start()] + other + text[victim.end() :]
+
+
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 def test_mutants_give_code_or_a_located_error(file, tmp_path):
@@ -57,15 +76,16 @@ def test_mutants_give_code_or_a_located_error(file, tmp_path):
     for seed in range(MUTANTS):
         random = Random(seed)
         function = copy.deepcopy(random.choice(list(filter(is_kernel, body))))
-        for _ in range(random.randint(1, 2)):
+        for _ in range(random.randint(1, 2) * (seed % 3 > 0)):
             mutate(function, random)
         try:
-            text = ast.unparse(function)
-            (path := tmp_path / f"mutant{seed}.py").write_text(f"{header}\n{text}\n")
-            kernel = runpy.run_path(str(path))[function.name]
-        except (SyntaxError, ValueError):
+            text = ast.unparse(function) if seed % 3 else mistype(ast.unparse(function), random)
+        except ValueError:
             continue
+        (path := tmp_path / f"mutant{seed}.py").write_text(f"{header}\n{text}\n", "utf-8")
         try:
+            *_, kernel = load(kernel_file(path)).kernels.values()
+            describe_signature(kernel.signature, "mutant")
             tw.printed_kernels(kernel, "cpu", **kernel.signature.variants()[0])
         except tw.Error as error:
             assert error.location is not None, text

@@ -67,6 +67,7 @@ def test_validate_pyproject_agrees(project):
         (lambda data: data.replace(b"[project]", b"[Project]"), "is no [project] with a name"),
         (lambda data: data.decode().encode("utf-16"), "is UTF-16"),
         (lambda data: data + b"shapes.scale = [{ N = " + b"9" * 5000 + b" }]", "not valid TOML"),
+        (lambda data: data + b"options.toyc.a = 0x" + b"f" * 5000, "not valid TOML"),
         (lambda data: data + b"#" * 2**24, "over the limit"),
     ],
 )

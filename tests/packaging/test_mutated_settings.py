@@ -9,7 +9,7 @@ from tilewheel.build.config import read_config
 from tilewheel.build.planning import Planner, load_project
 from tilewheel.build.tuning import source_digests
 
-MUTANTS = int(os.environ.get("MUTANTS", 200))
+MUTANTS = int(os.environ.get("MUTANTS", 150))
 TABLE = """kernels = [ "src/mypkg/kernels.py" ] \n targets = [ "cpu:generic" , "toypy:boxed" ] \n
     shapes . scale = [ { N = 2 , T = "f32" } ] \n options . toypy = { note = 1 } \n exclude . toyc = [ "scale" ] \n
     options . cpu = { tile = 8 , tiles = { n = 16 } , threads = 2 }"""

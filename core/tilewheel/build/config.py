@@ -14,7 +14,8 @@ from typing import Any
 from tilewheel.backend import Options, Target
 from tilewheel.backend.discovery import backends, split_target, suggestion
 from tilewheel.build.documents import Document
-from tilewheel.build.sources import KernelFile, kernel_file
+from tilewheel.build.importing import KernelFile
+from tilewheel.build.sources import kernel_file
 from tilewheel.errors import ConfigError, Location
 from tilewheel.ir import DTYPES, DType
 from tilewheel.language.signature import Variant
@@ -128,11 +129,14 @@ def read_pyproject(root: Path) -> tuple[Document, dict[str, Any]]:
             'save it as "UTF-8", not "UTF-8 with BOM"',
         )
     try:
-        return document, tomllib.loads(document.text)
+        tables = tomllib.loads(document.text)
+        # Messages and cache keys print values, which fails on a hex integer of thousands of digits.
+        repr(tables)
     except (ValueError, RecursionError) as error:
         found = re.search(r" \(at line (\d+), column (\d+)\)$", str(error))
         place = document.at_line(*map(int, found.groups())) if found else document.at(len(document.text.rstrip()))
         raise ConfigError(f"this is not valid TOML: {str(error)[: found and found.start()]}", place) from error
+    return document, tables
 
 
 def fixed_value(value: int | str) -> int | DType:
@@ -171,8 +175,6 @@ def _check(value: Any, form: Mapping[str, Any], path: tuple[str, ...], document:
     if type(value) not in allowed:
         wanted, found = " or ".join(_WORDS[kind] for kind in allowed), _WORDS.get(type(value), "a date or time")
         raise refusal(f"{where} holds {found} where {wanted} belongs")
-    if isinstance(value, int) and value.bit_length() > 64:
-        raise refusal(f"{where} holds an integer of over 64 bits")
     if isinstance(value, list):
         if len(value) < form.get("minItems", 0):
             raise refusal(f"{where} is empty")

@@ -16,7 +16,8 @@ from pathlib import Path
 from tilewheel.backend import NativeArtifact
 from tilewheel.backend.discovery import find_target
 from tilewheel.build.config import default_targets
-from tilewheel.build.sources import KernelFile, load
+from tilewheel.build.importing import KernelFile
+from tilewheel.build.sources import load
 from tilewheel.cli.files import write_new_files
 from tilewheel.errors import ConfigError, Error
 from tilewheel.frontend import trace

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from tilewheel.errors import KernelError, Location
+from tilewheel.frontend.limits import check_extent
 from tilewheel.frontend.source import parse
+from tilewheel.frontend.values import describe
 from tilewheel.ir import Dim, DType, Mode, TensorType, dims_in
 from tilewheel.language.kernel import Kernel
 from tilewheel.language.signature import OneOf, Parameter, Signature, Written
@@ -33,10 +35,11 @@ def read_signature(kernel: Kernel) -> Signature:
     scope = ChainMap(kernel.scope, function.__globals__)
     declared = inspect.signature(function).parameters
     one_ofs: dict[str, OneOf] = {}
-    parameters = tuple(
-        _read_parameter(declared[arg.arg], scope, one_ofs, file.locate(arg))
-        for arg in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)
-    )
+    args = (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)
+    if hidden := next((arg for arg in args if arg.arg not in declared), None):
+        hint = "put @kernel directly above a `def`; in a class, start no name with two underscores"
+        raise KernelError(f"`{hidden.arg}` is not in the function's signature", file.locate(hidden), hint)
+    parameters = tuple(_read_parameter(declared[arg.arg], scope, one_ofs, file.locate(arg)) for arg in args)
     return Signature(kernel.__name__, inspect.getdoc(function) or "", parameters, _dims(parameters), one_ofs, here)
 
 
@@ -49,7 +52,7 @@ def _read_parameter(
     if isinstance(annotation, str):
         try:
             annotation = eval(annotation, dict(scope))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise KernelError(f"the type of `{name}` is faulty: {error}", here, _FORMS) from None
 
     mode = Mode.IN
@@ -59,9 +62,11 @@ def _read_parameter(
         (annotation.element, annotation.shape) if isinstance(annotation, TensorType) else (annotation, None)
     )
     if not isinstance(element, DType | OneOf):
-        shown = getattr(annotation, "__name__", repr(annotation))
+        shown = describe(annotation).strip("`")
         raise KernelError(f"`{name}` has the type {shown}, which is not one of tilewheel's", here, _FORMS)
 
+    for extent in shape or ():
+        check_extent(extent, here)
     choices = element.choices if isinstance(element, OneOf) else (element,)
     if mode.adds and any(choice.kind == "boolean" for choice in choices):
         raise KernelError(f"booleans cannot be added up in `{name}`", here, "count in an integer dtype")
@@ -70,7 +75,9 @@ def _read_parameter(
     if default is not None and shape is not None:
         raise KernelError(f"the operand `{name}` has a default", here, "remove it: written operands may be omitted")
     if default is not None and not all(_holds(choice, default) for choice in choices):
-        raise KernelError(f"the default {default!r} of `{name}` is not a value of {element}", here, "change either")
+        raise KernelError(
+            f"the default {describe(default)} of `{name}` is not a value of {element}", here, "change either"
+        )
     dtype = element if isinstance(element, DType) else _one_of_name(element, scope, one_ofs, name)
     return Parameter(name, dtype, shape, mode, default, declared.kind is declared.KEYWORD_ONLY, here)
 

@@ -18,7 +18,7 @@ from tilewheel.errors import Error, KernelError
 from tilewheel.frontend.control import Control
 from tilewheel.frontend.frames import Frame, Function, Unavailable
 from tilewheel.frontend.library import Library, Method, RangeOf, Text
-from tilewheel.frontend.limits import MAX_UNROLL, too_many_to_unroll
+from tilewheel.frontend.limits import MAX_UNROLL, check_extent, is_short, too_many_to_unroll
 from tilewheel.frontend.source import FunctionNode
 from tilewheel.frontend.values import NotConstant, Values, describe, is_numeric
 from tilewheel.frontend.views import WHOLE, Cell, MemoryView, View
@@ -32,7 +32,6 @@ OPERATORS: dict[type[ast.AST], str] = {
     **{ast.USub: "neg", ast.Invert: "not", ast.MatMult: "dot"},
 }
 _EXTENT_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//"}
-_MOST_TERMS = 64
 _ON_OBJECTS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     **{ast.Add: operator.add, ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_},
     **{ast.IsNot: operator.is_not, ast.In: lambda x, xs: x in xs, ast.NotIn: lambda x, xs: x not in xs},
@@ -103,6 +102,8 @@ class Expressions(abc.ABC):
             return self._dtypes[thing]
         if isinstance(thing, TypedNumber):
             return self.values.convert(thing.number, thing.dtype, wrap=True)
+        if isinstance(thing, Derived):
+            check_extent(thing)
         if isinstance(thing, np.generic):
             return thing.item()
         # As tuples, lists cannot change while a loop's body is traced more than once.
@@ -192,6 +193,7 @@ class Expressions(abc.ABC):
     def constant(self, thing: object, role: str) -> Any:
         """`thing` as a plain Python object."""
         if isinstance(thing, tuple):
+            self.builder.budget.spend(1 + len(thing) // 8)
             return tuple(self.constant(self.admit(item), role) for item in thing)
         thing = self.values.static(thing)
         if isinstance(thing, Value | Axis | View | Text):
@@ -236,7 +238,7 @@ class Expressions(abc.ABC):
         if isinstance(left, Dim | Derived) or isinstance(right, Dim | Derived):
             # It stays symbolic, since it may yet name an axis.
             sides = [side for side in (left, right) if isinstance(side, Dim | Derived) or type(side) is int]
-            if name in _EXTENT_SYMBOLS and len(sides) == 2 and sum(map(_terms, sides)) <= _MOST_TERMS:
+            if name in _EXTENT_SYMBOLS and len(sides) == 2 and is_short(*sides):
                 return Derived(_EXTENT_SYMBOLS[name], *sides)
         if isinstance(op, ast.Gt | ast.GtE):
             left, right = right, left
@@ -337,10 +339,6 @@ class Expressions(abc.ABC):
         positional = self.constant(tuple(args), role)
         self.builder.budget.hold(tuple(arg for arg in positional if isinstance(arg, range)))
         return _at_build_time(functools.partial(callee, *positional, **constants))
-
-
-def _terms(extent: object) -> int:
-    return _terms(extent.left) + _terms(extent.right) if isinstance(extent, Derived) else 1
 
 
 def _is_computed(thing: object) -> bool:

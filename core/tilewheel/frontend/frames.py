@@ -6,6 +6,8 @@ import ast
 import builtins
 import contextlib
 import difflib
+import functools
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -65,6 +67,27 @@ class Function:
     def __repr__(self) -> str:
         return self.node.name if isinstance(self.node, ast.FunctionDef) else "lambda"
 
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        args, parameter = self.node.args, inspect.Parameter
+        positional = [*args.posonlyargs, *args.args]
+        defaults = dict(zip((arg.arg for arg in reversed(positional)), reversed(self.defaults), strict=False))
+        defaults |= self.keyword_defaults
+        groups = (
+            (args.posonlyargs, parameter.POSITIONAL_ONLY),
+            (args.args, parameter.POSITIONAL_OR_KEYWORD),
+            ([args.vararg] if args.vararg else [], parameter.VAR_POSITIONAL),
+            (args.kwonlyargs, parameter.KEYWORD_ONLY),
+            ([args.kwarg] if args.kwarg else [], parameter.VAR_KEYWORD),
+        )
+        return inspect.Signature(
+            [
+                parameter(arg.arg, kind, default=defaults.get(arg.arg, parameter.empty))
+                for group, kind in groups
+                for arg in group
+            ]
+        )
+
 
 class Definitions:
     """The Python functions that one trace of a kernel inlines. Each of them, and each file, is read once."""
@@ -110,7 +133,8 @@ class _Surroundings(Mapping[str, Any]):
         return len({**self._globals, **self._closure})
 
 
-def assigned_names(statements: list[ast.stmt]) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def assigned_names(*statements: ast.AST) -> tuple[str, ...]:
     """The names that `statements` may bind in their own function, in order."""
     found: dict[str, None] = {}
     pending: list[ast.AST] = list(reversed(statements))
@@ -122,9 +146,10 @@ def assigned_names(statements: list[ast.stmt]) -> list[str]:
             found[node.id] = None
         elif not isinstance(node, ast.Lambda | ast.comprehension):
             pending += reversed(list(ast.iter_child_nodes(node)))
-    return list(found)
+    return tuple(found)
 
 
+@functools.lru_cache(maxsize=1024)
 def may_return(node: ast.AST) -> bool:
     if isinstance(node, ast.FunctionDef | ast.expr):
         return False

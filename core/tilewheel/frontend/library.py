@@ -317,7 +317,7 @@ class Library:
     def call_print(self, *things: object, sep: str = " ") -> None:
         texts, args, formats = [""], [], []
         for place, thing in enumerate(things):
-            texts[-1] += str(sep) if place else ""
+            texts[-1] += str(self.field(sep, "")) if place else ""
             for part in thing.parts if isinstance(thing, Text) else (self.field(thing, ""),):
                 if isinstance(part, str):
                     texts[-1] += part

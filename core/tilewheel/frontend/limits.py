@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewheel.errors import KernelError, Location
+from tilewheel.ir import Derived
 
 MAX_SOURCE_BYTES = 1 << 20
 MAX_STEPS = 200_000
@@ -11,6 +12,7 @@ MAX_UNROLL = 4096
 MAX_INLINING_DEPTH = 32
 MAX_ITEMS = 1 << 20
 """Of a tuple or a string that a kernel makes, with those of the tuples inside it."""
+MAX_EXTENT_TERMS = 128
 MAX_LITERAL_BITS = 4096
 MAX_SHARED_BYTES = 1 << 24
 
@@ -42,6 +44,22 @@ class Budget:
                     raise KernelError(f"this value is over the limit of {MAX_ITEMS} items", hint="use an operand")
                 pending += item if isinstance(item, tuple) else ()
         self.spend(count // _ITEMS_IN_A_STEP)
+
+
+def is_short(*extents: object) -> bool:
+    """Whether the extents together have few enough terms, a part that is used twice counting twice."""
+    pending = list(extents)
+    for _ in range(2 * MAX_EXTENT_TERMS - len(extents)):
+        if isinstance(extent := pending.pop(), Derived):
+            pending += extent.left, extent.right
+        if not pending:
+            return True
+    return False
+
+
+def check_extent(extent: object, location: Location | None = None) -> None:
+    if not is_short(extent):
+        raise KernelError(f"this extent is over the limit of {MAX_EXTENT_TERMS} terms", location, "simplify it")
 
 
 def check_source_size(path: str, size: int) -> None:

@@ -35,8 +35,9 @@ class SourceFile:
         found = [node for node in self.functions.get(code.co_firstlineno, ()) if _could_be(node, code)]
         if not found:
             raise KernelError(
-                f"the source of `{function.__name__}` cannot be found in {self.path}",
-                hint="define it with a plain `def` or `lambda`, in a file or in a notebook cell with no %%time",
+                f"the source of `{function.__name__}` cannot be found",
+                Location(self.path, code.co_firstlineno, 0, 0, ""),
+                "define it with a plain `def` or `lambda`, in a file or in a notebook cell with no %%time",
             )
         if len(found) > 1:
             found = [node for node in found if _holds(node, code)] or found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -34,7 +33,7 @@ class Statements(Expressions):
 
     def inline(self, callee: Function | FunctionType, args: Sequence[object], keywords: dict[str, object]) -> object:
         function = callee if isinstance(callee, Function) else self._definitions.of(callee)
-        bound = bind(f"`{function}`", _signature(function), args, keywords)
+        bound = bind(f"`{function}`", function.signature, args, keywords)
         bound.apply_defaults()
         # A helper may run inside itself on behalf of another callback, which is no recursion.
         callbacks = [arg for arg in bound.arguments.values() if isinstance(arg, Function | FunctionType | View)]
@@ -86,7 +85,8 @@ class Statements(Expressions):
                 return Returned(value and self.evaluate(value))
             case ast.Assert(test, message):
                 if not self.constant(self.evaluate(test), "what `assert` tests"):
-                    raise KernelError(f"assertion failed: {self.evaluate(message) if message else ast.unparse(test)}")
+                    why = self.evaluate(message) if message else ast.unparse(test)
+                    raise KernelError(f"assertion failed: {why if isinstance(why, str) else describe(why)}")
             case ast.If():
                 return self._if(node, [])
             case ast.For(orelse=[]):
@@ -205,13 +205,13 @@ class Statements(Expressions):
 
     def _loop(self, node: ast.For, over: TilesOf | RangeOf) -> None:
         level = self._level(over, node.target)
-        own = assigned_names([ast.Expr(node.target)])
+        own = assigned_names(node.target)
 
         def body() -> None:
             self.assign(node.target, ir.level_variable(level))
             self._body(node)
 
-        self.control.loop(level, self.frame.names, [n for n in assigned_names(node.body) if n not in own], body)
+        self.control.loop(level, self.frame.names, [n for n in assigned_names(*node.body) if n not in own], body)
         self._end(own, "is a loop's variable, and ended with its loop", "use it inside the loop")
 
     def _while(self, node: ast.While) -> None:
@@ -230,7 +230,7 @@ class Statements(Expressions):
         def loop() -> None:
             outer = names.get(CONDITION)
             names[CONDITION] = test()
-            self.control.loop(None, names, [*assigned_names(node.body), CONDITION], body)
+            self.control.loop(None, names, [*assigned_names(*node.body), CONDITION], body)
             names[CONDITION] = outer
 
         if isinstance(first := test(), ir.Value):
@@ -250,7 +250,7 @@ class Statements(Expressions):
         self.builder.emit(
             ir.Loop(ir.Threads(counter, over.count), (), tuple(scope.nodes), location=self.builder.location)
         )
-        self._end(assigned_names([node]), "was each thread's own, and ended with them", "pass it on in shared memory")
+        self._end(assigned_names(node), "was each thread's own, and ended with them", "pass it on in shared memory")
 
     def _grid(self, node: ast.For, over: GridOf) -> None:
         builder = self.builder
@@ -269,7 +269,7 @@ class Statements(Expressions):
         # What came before the grid stays in the same block, so each instance computes it for itself.
         builder.levels = tuple(map(self._level, over.levels, targets))
         variables = tuple(map(ir.level_variable, builder.levels))
-        carried = [name for name in assigned_names(node.body) if name in self.frame.names]
+        carried = [name for name in assigned_names(*node.body) if name in self.frame.names]
         self._end(
             carried,
             "is assigned before the grid and in it, but parallel instances cannot carry a variable",
@@ -279,29 +279,8 @@ class Statements(Expressions):
         if (returned := self.run(node.body)) and returned.value is not None:
             raise KernelError("an instance returns nothing", hint="store its result in an operand")
         builder.grid_ended = True
-        self._end(assigned_names([node]), "was each instance's own, and ended with the grid", "use it inside the grid")
+        self._end(assigned_names(node), "was each instance's own, and ended with the grid", "use it inside the grid")
 
 
 def _return_in_loop() -> NotConstant:
     return NotConstant("`return` cannot leave a loop at run time", hint="put the rest of the body under an `if`")
-
-
-def _signature(function: Function) -> inspect.Signature:
-    args, parameter = function.node.args, inspect.Parameter
-    positional = [*args.posonlyargs, *args.args]
-    defaults = dict(zip((arg.arg for arg in reversed(positional)), reversed(function.defaults), strict=False))
-    defaults |= function.keyword_defaults
-    groups = (
-        (args.posonlyargs, parameter.POSITIONAL_ONLY),
-        (args.args, parameter.POSITIONAL_OR_KEYWORD),
-        ([args.vararg] if args.vararg else [], parameter.VAR_POSITIONAL),
-        (args.kwonlyargs, parameter.KEYWORD_ONLY),
-        ([args.kwarg] if args.kwarg else [], parameter.VAR_KEYWORD),
-    )
-    return inspect.Signature(
-        [
-            parameter(arg.arg, kind, default=defaults.get(arg.arg, parameter.empty))
-            for group, kind in groups
-            for arg in group
-        ]
-    )

@@ -73,8 +73,8 @@ def describe(thing: object) -> str:
         return f"the tile `{thing.name}`"
     try:
         text = str(getattr(thing, "__name__", None) or repr(thing))
-    except ValueError:  # Python prints no integer of thousands of digits.
-        return f"a huge {type(thing).__name__}"
+    except Exception:  # Python prints no integer of thousands of digits, for one.
+        return f"an unprintable {type(thing).__name__}"
     return f"`{text}`" if len(text) <= 60 else f"a {type(thing).__name__}"
 
 
@@ -92,6 +92,7 @@ class Values:
         self._fixed = fixed
         self._dims = dims
         self._whole: dict[Extent, Axis] = {}
+        self._literals: dict[tuple[int, DType], Value] = {}
 
     def operand(self, thing: object) -> Operand:
         """`thing` as something to compute with."""
@@ -153,6 +154,14 @@ class Values:
         """Casts a value, or gives a literal a dtype that it must fit."""
         if isinstance(operand, Value):
             return self.builder.cast(operand, dtype)
+        # Floats are not kept, since 0.0 equals -0.0.
+        if isinstance(operand, float):
+            return self._literal(operand, dtype)
+        if (operand, dtype) not in self._literals:
+            self._literals[operand, dtype] = self._literal(operand, dtype)
+        return self._literals[operand, dtype]
+
+    def _literal(self, operand: Number, dtype: DType) -> Value:
         if dtype.is_float and abs(operand) < 2**1023:
             value = self.builder.const(float(operand), dtype)
             fits = isinstance(value, Const) and math.isfinite(value.value)
@@ -244,7 +253,7 @@ class Values:
         if dtype.is_float and not (is_whole and not isinstance(exponent, Value) and 0 <= exponent <= 4):
             return None
         square = self.typed(base, dtype)
-        self.builder.budget.spend(4 * dtype.bits if isinstance(exponent, Value) else int(exponent).bit_length())
+        self.builder.budget.spend(16 * dtype.bits if isinstance(exponent, Value) else 4 * int(exponent).bit_length())
         result = self.builder.broadcast(self.typed(1, dtype), square.axes)
         if isinstance(exponent, Value):
             for bit in range(dtype.bits):
