@@ -69,7 +69,7 @@ class Control:
 
     def _operands(self, thing: object) -> list[Operand]:
         operands = [self.values.operand(leaf) for leaf in _leaves(thing)]
-        self.builder.budget.spend(max(len(operands) - 1, 0))
+        self.builder.budget.spend(len(operands))
         return operands
 
     def _type(self, *operands: Operand) -> _Type:
