@@ -239,7 +239,11 @@ class Expressions(Accesses):
         x = self.name(as_float(within(x, SMALL)), "row")
         dtype, row, axis = ir.widen(x.dtype), x.text, over.name
         roundings = ulp(dtype) * (8 + math.sqrt(over.extent))
-        kind = self.choose.pick(("softmax", "rms", "centred"))
+        kind = self.choose.pick(("softmax", "rms", "centred", "log of softmax"))
+        if kind == "log of softmax":
+            self.line(f"{(peak := self.fresh('peak'))} = {row}.max({axis})")
+            text = f"({row} - {peak} - log(exp({row} - {peak}).sum({axis})))"
+            return Term(text, dtype, x.axes, 2 * x.bound + 9, 2 * x.error + roundings + 128 * ulp(dtype), True)
         if kind == "softmax":
             self.line(f"{(weights := self.fresh('e'))} = exp({row} - {row}.max({axis}))")
             error = 4 * x.error + roundings + 2 * x.bound * ulp(dtype) * x.has_fraction
