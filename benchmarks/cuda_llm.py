@@ -18,7 +18,7 @@ import torch
 import transformers
 
 PACKAGE = Path(__file__).parents[1] / "examples" / "llm"
-SHAPE = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+SHAPE: dict[str, Any] = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
 PROMPT, STEPS = list(range(3, 43)), 100
 

@@ -76,8 +76,8 @@ def check(name: str, options: str) -> None:
 
 def milliseconds(calls: Calls, count: int, pause_ms: float = 0) -> tuple[float, float]:
     """What one of `count` calls takes of the GPU's time, and of the host's."""
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(int(pause_ms * 2e6))
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    torch.cuda._sleep(int(pause_ms * 2e6))  # type: ignore[no-untyped-call]
     began = time.perf_counter()
     start.record()
     for number in range(count):

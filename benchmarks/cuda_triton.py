@@ -1,7 +1,10 @@
 """Triton's side of benchmarks.cuda_speed: plain kernels, with tensor descriptors where they multiply."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -24,7 +27,7 @@ def _matmul(a, b, out, M, N, K, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, IS_T
     out.store([m * 128, n * COLUMNS], acc.to(out.dtype))
 
 
-def matmul(a, b, out):
+def matmul(a: Tensor, b: Tensor, out: Tensor) -> Callable[[], Tensor]:
     """A function that launches it, with the largest tile that still gives most multiprocessors one."""
     (m, k), n, depth, is_turned = a.shape, b.shape[1], 128 // a.element_size(), not b.is_contiguous()
     widths = (256, 128) if out.element_size() == 2 else (128,)  # the result passes through shared memory
@@ -46,7 +49,7 @@ def _linear_int8(x, weight, scale, out, M, N, K, ROWS: tl.constexpr, COLUMNS: tl
     out.store([m * ROWS, n * COLUMNS], acc.to(tl.bfloat16).T)
 
 
-def linear_int8(x, weight, scale, out):
+def linear_int8(x: Tensor, weight: Tensor, scale: Tensor, out: Tensor) -> Callable[[], Tensor]:
     (m, k), n = x.shape, len(weight)
     tile = rows, columns, depth = (16, 64, 256) if m <= 16 else (256, 128, 64)
     boxes = (x, [rows, depth]), (weight, [columns, depth]), (out, [rows, columns])
@@ -83,7 +86,7 @@ def _attention(q, k, v, out, S):
     out.store([first + m, 0], (acc / total[:, None]).to(tl.bfloat16))
 
 
-def causal_attention(q, k, v, out):
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Callable[[], Tensor]:
     batch, heads, length, _ = q.shape
     maps = [TensorDescriptor.from_tensor(x.view(-1, 128), [128, 128]) for x in (q, k, v, out)]
     return _bound(_attention, (length // 128, batch * heads), out, *maps, length, num_warps=8, num_stages=3)
@@ -108,7 +111,7 @@ def _decode(q, k, v, table, lengths, out, SLOTS: tl.constexpr):
     tl.store(out + own, acc / total[:, None], g < 4)
 
 
-def paged_decode(q, k, v, table, lengths, out):
+def paged_decode(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, out: Tensor) -> Callable[[], Tensor]:
     return _bound(_decode, (8, len(q)), out, q, k, v, table, lengths, out, table.shape[1], num_stages=3)
 
 
@@ -118,7 +121,7 @@ def _add(a, b, out, N):
     tl.store(out + n, tl.load(a + n, n < N) + tl.load(b + n, n < N), n < N)
 
 
-def add(a, b, out):
+def add(a: Tensor, b: Tensor, out: Tensor) -> Callable[[], Tensor]:
     return _bound(_add, (triton.cdiv(a.numel(), 2048),), out, a, b, out, a.numel())
 
 
@@ -139,9 +142,9 @@ def _rows(x, weight, out, is_softmax):
     return _bound(_row, (len(x),), out, x, weight, out, x.shape[1], room, is_softmax, num_warps=max(1, room // 1024))
 
 
-def softmax(x, out):
+def softmax(x: Tensor, out: Tensor) -> Callable[[], Tensor]:
     return _rows(x, x, out, True)
 
 
-def rms_norm(x, weight, out):
+def rms_norm(x: Tensor, weight: Tensor, out: Tensor) -> Callable[[], Tensor]:
     return _rows(x, weight, out, False)

@@ -1,6 +1,7 @@
 """The rows of benchmarks.cuda_speed: each kernel's arguments, in bf16, and its peers."""
 
 import functools
+import importlib
 import runpy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -192,7 +193,7 @@ def paged_decode(sequences: int, length: int) -> Work:
     table = torch.randperm(pages, device="cuda", dtype=I32).view(sequences, -1)
     arguments = q, *pools, table, torch.full((sequences,), length, device="cuda", dtype=I32), torch.empty_like(q)
 
-    def expected() -> Tensor:
+    def expected() -> Any:
         k, v = (pool[table].flatten(1, 2).transpose(1, 2) for pool in pools)
         return (q @ k.mT / 128**0.5).float().softmax(-1).bfloat16() @ v
 
@@ -297,9 +298,7 @@ def histogram(size: int) -> Work:
 
 
 def _cub_histogram(x: Tensor) -> Callable[[], Tensor]:
-    import cupy
-    from cupy.cuda import cub
-
+    cupy, cub = map(importlib.import_module, ("cupy", "cupy.cuda.cub"))
     values, counts = cupy.from_dlpack(x), torch.zeros(256, device="cuda", dtype=torch.int64)
     bins = cupy.from_dlpack(counts)
     return lambda: (cub.cub_histogram(values, bins, 257), counts)[1]

@@ -24,4 +24,8 @@ int cuCtxPushCurrent_v2(long context) { return printf("device %ld\n", context - 
 int cuModuleLoadData(void** module, const char* code) { return puts(code[1] == 'E' ? "cubin" : "ptx"), fflush(stdout); }
 int cuMemAllocFromPoolAsync(void** data, size_t bytes) { return printf("workspace %zu\n", bytes), fflush(stdout); }
 
-int cuLaunchKernel(const char* name, unsigned blocks) { return printf("launch %s %u\n", name, blocks), fflush(stdout); }
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { return *blocks = 8, 0; }
+
+int cuLaunchKernelEx(const unsigned* launch, const char* name) {
+  return printf("launch %s %u%s\n", name, launch[0], launch[12] ? " early" : ""), fflush(stdout);
+}

@@ -4,10 +4,12 @@ import re
 
 import pytest
 import tilewheel as tw
-from tilewheel import Dim, Out, f32, grid, i32, kernel, shared, threads
-from tilewheel.testing import CASES
+from tilewheel import Dim, Out, f32, grid, i32, ir, kernel, shared, threads
+from tilewheel.frontend import trace
+from tilewheel.testing import CASES, Case, check
 from tilewheel_cuda.chips import CHIPS
 from tilewheel_cuda.nvrtc import compile_source
+from tilewheel_cuda.pipeline.softmax import defer_scales
 
 KERNELS = {case.kernel.__name__: case.kernel for case in CASES}
 ONE_TILING = {"rows": 64, "columns": 64, "depth": 64, "cluster": 1, "ping_pong": False}
@@ -15,12 +17,12 @@ N = Dim("N")
 FULL = pytest.mark.full
 
 
-def compiled(kernel, arch, options=None, only="", **fixed):
-    """With `only`, just the kernels whose names end so."""
+def compiled(kernel, arch, options=None, only="", with_last=False, **fixed):
+    """With `only`, just the kernels whose names end so, and with `with_last` the general one too."""
     variant = next(iter(kernel.signature.variants(fixed)))
     device, _ = tw.printed_kernels(kernel, f"cuda:{arch}", options, **variant)
     head, *kernels = device.source.split("// Tiles")
-    kept = [text for text in kernels if re.search(rf"{only}\(\n", text)]
+    kept = [text for text in kernels if re.search(rf"{only}\(\n", text) or (with_last and text is kernels[-1])]
     assert kept
     return compile_source("// Tiles".join([head, *kept]), device.name, arch)
 
@@ -69,7 +71,7 @@ PATHS = {
 @pytest.mark.parametrize("path", PATHS)
 def test_a_chip_takes_each_path_that_it_has_and_multiplies_plainly_otherwise(path, arch):
     name, fixed, options, instruction, since = PATHS[path]
-    ptx = compiled(KERNELS[name], arch, ONE_TILING | options, "(pipeline0|_1)", **fixed).ptx.decode()
+    ptx = compiled(KERNELS[name], arch, ONE_TILING | options, "pipeline0", with_last=True, **fixed).ptx.decode()
     if CHIPS[arch].capability >= since:
         assert re.search(instruction, ptx)
     elif path != "mma-f16":
@@ -85,10 +87,10 @@ def test_an_f32_dot_is_not_tf32_unless_asked():
     [
         ("matmul", {}, "pipeline0", ["m64n256k16", "multicast::cluster", "setmaxnreg", "tensor.2d.global.shared"]),
         ("linear_gelu", {}, "pipeline2", ["bar.arrive"]),
-        ("linear_int8", {}, "pipeline0", ["tensor.2d.shared"]),
+        ("linear_int8", {}, "pipeline0", ["tensor.2d.shared", "sub.rn.bf16x2", "stmatrix"]),
         ("causal_attention", {"D": 128}, "pipeline0", ["tensor.4d.shared", "wgmma.wait_group.sync.aligned 1"]),
         ("paged_decode", {"D": 128}, "pipeline1", ["cp.async.cg"]),
-        ("conv2d", {}, "pipeline2", ["cp.async.cg", "tensor.4d.shared"]),
+        ("conv2d", {}, "pipeline1", ["tensor.4d.shared", "multicast::cluster"]),
     ],
 )
 def test_hopper_pipelines_stay_asynchronous_and_in_registers(examples, name, fixed, only, instructions):
@@ -97,6 +99,54 @@ def test_hopper_pipelines_stay_asynchronous_and_in_registers(examples, name, fix
     assert "serialized" not in result.log
     # A few addresses may spill. The smallest array of these kernels, in local memory, would take 128 bytes.
     assert max(map(int, re.findall(r"(\d+) bytes stack", result.log))) < 128
+
+
+def printed(kernel, **fixed):
+    """Its kernels' texts and its tables."""
+    device, host = tw.printed_kernels(kernel, "cuda:sm_90a", **next(iter(kernel.signature.variants(fixed))))
+    return device.source.split("// Tiles")[1:], host.source
+
+
+def test_every_kernel_waits_for_the_one_before_it_ahead_of_its_first_load(examples):
+    result = compiled(examples["matmul"], "sm_90a", ONE_TILING, "(pipeline0|_0)", T=f32)
+    entries = result.ptx.decode().split(".entry")[1:]
+    assert len(entries) == 3
+    for entry in entries:
+        assert entry.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", entry).start()
+
+
+def test_the_rows_of_groups_are_dealt_to_all_blocks():
+    kernels, tables = printed(KERNELS["grouped_product"], T=tw.bf16)
+    assert sum("instance -= members_" in text for text in kernels) >= 7
+    assert "steps(0, dims[2], 1) <= 512" in tables and "513 <= steps(0, dims[2], 1)" in tables
+
+
+def test_a_strided_window_is_a_box_while_the_engine_can_step_so_far(examples):
+    kernels, tables = printed(examples["conv2d"], T=tw.bf16)
+    assert any(text.startswith(": b = 8,") for text in kernels)
+    assert "apart[1] = (int64_t)scalar(0);" in tables and "(int64_t)scalar(0) <= 8" in tables
+
+
+def test_unaligned_long_rows_move_as_vectors(examples):
+    ptx = compiled(examples["softmax"], "sm_90a", only="_8", T=tw.bf16).ptx.decode()
+    assert all(re.search(each, ptx) for each in (r"ld\.global(\.nc)?\.v4", r"st\.global\.cs\.v4", r"prefetch\.global"))
+
+
+def test_deferring_scales_keeps_attention_as_it_was(examples, monkeypatch):
+    case = Case("", "", examples["causal_attention"], lambda d: d.floats(3, 1, 1, 70, 64, dtype=tw.bf16), None)
+
+    def deferred(kernel, variant):
+        program = ir.verify(defer_scales(trace(kernel, variant)))
+        peak = next(node for node in ir.walk(program) if isinstance(node, ir.Reduce))
+        assert isinstance(peak.source.args[1], ir.Dot)
+        return program
+
+    def run(**arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr("tilewheel.jit.trace", deferred)
+            return tw.interpret(case.kernel, strict=False)(**arguments)
+
+    check(case, run)
 
 
 def test_too_much_shared_memory_names_the_array_and_the_limit():

@@ -103,6 +103,14 @@ def running_rows(x: f32[M, N], out: Out[f32[M, N]], place: Out[i32[M]]):
         out[m, :], place[m] = x[m, :].cumsum(N), x[m, :].argmax(N)
 
 
+@kernel
+def best_of_rows(x: bf16[M, N], gain: bf16[N], out: Out[f32[M, N]], place: Out[i32[M]]):
+    """Its operands' rows start at different places within a vector."""
+    for m in grid(tiles(M)):
+        row = x[m, :] * gain[:] - 100
+        out[m, :], place[m] = row - row.max(N), row.argmax(N)
+
+
 def case(kernel, label, make, reference=None):
     kernel = KERNELS.get(kernel, kernel)
     return Case(f"{kernel.__name__}-{label}", "", kernel, make, reference)
@@ -126,12 +134,40 @@ def expert_rows(d):
     return *floats(bf16, (700, 136), (4, 136, 264))(d), np.int32([0, 300, 300, 429, 690])
 
 
+def many_experts(d):
+    return *floats(bf16, (900, 24), (600, 24, 40))(d), np.sort(d.integers(601, low=0, high=900))
+
+
 def quantised(d):
     return d.floats(296, 528, dtype=bf16), d.integers(392, 528, dtype=tw.i8), d.floats(392)
 
 
 def gathered_rows(d):
     return d.floats(90, 200, dtype=f16), d.integers(264, low=0, high=89), d.floats(200, 136, dtype=f16)
+
+
+def image(batch, side, stride):
+    shapes = (batch, side, side, 72), (3, 3, 72, 136), (batch, -(-side // stride), -(-side // stride), 136)
+    return lambda d: (*floats(bf16, *shapes)(d), stride, 1)
+
+
+def loud_scores(d):
+    """Whole numbers, so that scores of up to some thousands are exact. Every third row's stay small."""
+    q, k = (d.integers(1, 2, 300, 64, low=-20, high=20).astype(bf16.numpy) for _ in "qk")
+    q[:, :, ::3] /= 256
+    return q, k, d.floats(1, 2, 300, 64, dtype=bf16)
+
+
+def turned(dtype, m, n, k, side):
+    def make(d):
+        a, b = floats(dtype, (m, k), (k, n))(d)
+        return (np.asfortranarray(a), b) if side == "a" else (a, np.asfortranarray(b))
+
+    return make
+
+
+def count_bytes(x):
+    return np.bincount(x, minlength=256)
 
 
 # Sizes at which rings wrap, blocks take several tiles, and the last tile of every axis is short.
@@ -175,6 +211,19 @@ ROWS = [
         (running_rows, lambda n: floats(f32, (5, n))),
     )
 ]
+# Each takes a path that the Metal backend, which also runs the lists above, does not have.
+OWN_PATHS = [
+    *(case("conv2d", f"batched_by_{stride}", image(11, 10, stride)) for stride in (1, 2, 3)),
+    case("causal_attention", "loud", loud_scores),
+    case("matmul", "f32", floats(f32, (1300, 264), (264, 1500)), np.matmul),
+    *(case("matmul", f"f32_{side}_transposed", turned(f32, 296, 200, 264, side)) for side in "ab"),
+    *(case("matmul", f"{m}_rows_transposed", turned(bf16, m, 1000, 1304, "b")) for m in (1, 13)),
+    case("matmul_split_k", "few_cells", floats(bf16, (72, 20000), (20000, 136), spread=0.1), np.matmul),
+    case("grouped_product", "many_groups", many_experts),
+    case("linear_int8", "f16", lambda d: (d.floats(13, 528, dtype=f16), *quantised(d)[1:])),
+    *(case(best_of_rows, str(n), floats(bf16, (9, n), (n,))) for n in (4099, 16392, 50257)),
+    *(case("histogram", str(n), lambda d, n=n: [d.integers(n, dtype=tw.u8)], count_bytes) for n in (140_000, 70_001)),
+]
 
 
 def has_narrow_dots(case):
@@ -197,7 +246,7 @@ def compare(case, function):
         check(case, function, tolerance=TOLERANCES.get(case.kernel.__name__))
 
 
-@pytest.mark.parametrize("case", EVERY, ids=str)
+@pytest.mark.parametrize("case", EVERY + OWN_PATHS, ids=str)
 def test_matches_the_interpreter(on_gpu, case):
     compare(case, on_gpu(case.kernel))
 

@@ -119,3 +119,13 @@ def test_exclusive_takes_a_workspace_only_to_fill_the_gpu(run):
     narrow, wide = (run(f"totals(Far({m}, {n}), Far({n}))", 90) for m, n in ((100, 64), (2, 2**21)))
     assert "workspace 25600\n" in narrow and launches(narrow) == [("0", "100"), ("parts_f32", "1")]
     assert "workspace" not in wide and launches(wide) == [("0", "512")]
+    assert "tw_clear" not in narrow  # the sum overwrites it
+
+
+def test_an_exclusive_operand_that_nothing_adds_to_is_cleared(run):
+    assert "launch tw_clear" in run("totals(Far(0, 64), Far(64))", 90)
+
+
+@pytest.mark.parametrize(("capability", "is_early"), [(80, False), (90, True), (120, False)])
+def test_only_code_that_waits_for_the_kernel_before_it_starts_early(run, capability, is_early):
+    assert ("2 early" in run("double(Far(4096), Far(4096))", capability)) == is_early

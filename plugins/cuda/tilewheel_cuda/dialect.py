@@ -49,10 +49,14 @@ class Cuda(Dialect):
     rough_operations: ClassVar[Mapping[str, str]] = {
         **{op: f"tw_rough_{op}({{0}})" for op in ("exp", "exp2", "tanh")},
         "div": "tw_rough_div({0}, {1})",
+        "div_by_common": "({0} * tw_rough_reciprocal({1}))",
     }
     builtins = _builtins()
     barrier = "__syncthreads();"
     fence = "__threadfence();"
+    address = "(u64)({0})"
+    prefetch = "tw_prefetch({0});"
+    last_read, last_write = "__ldcs(&{0})", "__stcs(&{0}, {1})"
 
     def __init__(self) -> None:
         sums = [
@@ -61,7 +65,7 @@ class Cuda(Dialect):
             if dtype is not ir.boolean
         ]
         generated = "\n\n".join([*sums, *instructions.definitions()])
-        self.library = Library(PORTABLE_HEADER, _header("dialect.h"), _header("pipeline.h"), generated)
+        self.library = Library(PORTABLE_HEADER, *map(_header, ("dialect.h", "helpers.h", "pipeline.h")), generated)
 
     def _sum(self, dtype: DType, left: str, right: str) -> str:
         wide = ir.widen(dtype)
@@ -73,11 +77,14 @@ class Cuda(Dialect):
             return f"{kind} {parameter.name}"
         return f"{kind}* {parameter.name}" if parameter.is_written else f"const {kind}* __restrict__ {parameter.name}"
 
-    def signature(self, entry: Entry, bounds: str = "", more: Sequence[str] = ()) -> list[str]:
+    def head(self, entry: Entry, bounds: str, more: Sequence[str] = ()) -> list[str]:
+        """The signature of a kernel that calls `tw_follow` itself."""
         parameters = ",\n    ".join([*map(self.declaration, entry.parameters), *more])
-        head = f'extern "C" __global__ void {bounds or f"__launch_bounds__({entry.threads})"} {entry.name}('
         shared = ["extern __shared__ __align__(1024) u8 shared_memory[];"] * bool(entry.shared_bytes)
-        return [f"{head}\n    {parameters}) {{", *shared]
+        return [f'extern "C" __global__ void {bounds} {entry.name}(\n    {parameters}) {{', *shared]
+
+    def signature(self, entry: Entry) -> list[str]:
+        return [*self.head(entry, f"__launch_bounds__({entry.threads})"), "if (tw_follow()) return;", "tw_lead();"]
 
     def cast(self, value: str, source: DType, target: DType) -> str:
         if source in (ir.i8, ir.u8) and target is ir.f32:

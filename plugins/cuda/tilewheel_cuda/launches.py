@@ -20,6 +20,8 @@ class TensorMap:
     dimensions: tuple[int, ...]
     """The operand's, in the order in which a box lies in shared memory."""
     box: tuple[int, ...]
+    steps: tuple[str, ...] = ()
+    """Host expressions for how far apart a box's elements are along each of those."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,13 @@ def _kernel_tables(launch: Launch, name: str) -> Iterator[str]:
     rows += [_braced(("TW_CUDA_MAP", place, 0)) for place in range(len(launch.maps))]
     yield f"static const tw_cuda_parameter {name}_parameters[] = {_braced([*rows, '{TW_CUDA_END, 0, 0}'])};"
     if launch.maps:
-        rows = [_braced((m.operand, _braced(m.dimensions), _braced(m.box))) for m in launch.maps]
+        rows = []
+        for each in launch.maps:
+            steps = [f"apart[{place}] = {step};" for place, step in enumerate(each.steps) if step != "1"]
+            function = f"{name}_{each.name}steps" if steps else "NULL"
+            if steps:
+                yield from (f"static void {function}(const tw_call* call, uint32_t* apart) {{", *steps, "}")
+            rows.append(_braced((each.operand, _braced(each.dimensions), _braced(each.box), function)))
         yield f"static const tw_cuda_map {name}_maps[] = {_braced(rows)};"
     yield ""
 
@@ -79,6 +87,7 @@ def _kernel_row(launch: Launch, name: str) -> str:
         "cluster": dealing.cluster.size if dealing.cluster else 1,
         "resident": launch.resident if launch.cost else 0,
         "run": dealing.is_persistent + dealing.in_pairs,
+        "fills_parts": int(launch.kernel.fills_parts),
     }
     return _braced([f".{member} = {value}" for member, value in fields.items()]) + ","
 

@@ -6,6 +6,7 @@ from tilewheel import InOut, Out, bf16, dims, exp, f32, grid, indices, ir, kerne
 from tilewheel.frontend import trace
 from tilewheel.testing import CASES, Case, check
 from tilewheel_simt.passes import hoist_dot_sides, reduce_thin_dots, rough_values
+from tilewheel_simt.regridding import lift_loop, tile_strided_loops
 from tilewheel_simt.streaming import stream
 
 M, N = dims("M N")
@@ -68,20 +69,83 @@ def first_variant(kernel):
     return trace(kernel, next(iter(kernel.signature.variants({}))))
 
 
+@pytest.fixture
+def check_pass(monkeypatch):
+    def check_after(change, case):
+        def run(**arguments):
+            with monkeypatch.context() as patch:
+                patch.setattr("tilewheel.jit.trace", lambda *traced: ir.verify(change(trace(*traced))))
+                return tw.interpret(case.kernel, strict=False, tile=16)(**arguments)
+
+        check(case, run)
+
+    return check_after
+
+
 @pytest.mark.parametrize("case", [case for case in (*CASES, *OWN) if long_axes(first_variant(case.kernel))], ids=str)
-def test_streaming_every_fixed_and_whole_axis(case, monkeypatch):
-    def transformed(kernel, variant):
-        program = hoist_dot_sides(reduce_thin_dots(trace(kernel, variant)))
+def test_streaming_every_fixed_and_whole_axis(case, check_pass):
+    def streamed(program):
+        program = hoist_dot_sides(reduce_thin_dots(program))
         looped, held = stream(program, long_axes(program))
         assert long_axes(looped) <= held
-        return ir.verify(looped)
+        return looped
 
-    def run(**arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr("tilewheel.jit.trace", transformed)
-            return tw.interpret(case.kernel, strict=False, tile=16)(**arguments)
+    check_pass(streamed, case)
 
-    check(case, run)
+
+@kernel
+def no_grid(x: f32[M, N], out: InOut[f32[M, N]]):
+    for i in range(M):
+        for n in tiles(N):
+            out[i, n] += x[i, n]
+
+
+@kernel
+def from_the_row_above(x: InOut[f32[M, N]]):
+    for i in range(1, M):
+        for n in tiles(N):
+            x[i, n] += x[i - 1, n]
+
+
+@kernel
+def onto_one_row(x: f32[M, N], out: InOut[f32[N]]):
+    for n in grid(tiles(N)):
+        for i in range(M):
+            out[n] = out[n] * 0.5 + x[i, n]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shapes", "levels"),
+    [(no_grid, [(5, 37)] * 2, 2), (from_the_row_above, [(5, 37)], 0), (onto_one_row, [(5, 37), (37,)], 1)],
+)
+def test_only_loops_whose_steps_never_meet_join_the_grid(kernel, shapes, levels, check_pass):
+    assert len(lift_loop(first_variant(kernel)).grid.levels) == levels
+    check_pass(lift_loop, Case("lifted", "", kernel, lambda d: [d.floats(*shape) for shape in shapes], None))
+
+
+def counting(step, weight):
+    @kernel
+    def count(x: tw.u8[N], counts: tw.Accumulate[tw.i32[8]]):
+        for part in grid(tiles(N, size=1024)):
+            for t in tw.threads(32):
+                for i in range(part.start + t, part.stop, step):
+                    tw.atomic_add(counts[x[i] % 8], weight(t, i))
+
+    return count
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_tiled"),
+    [
+        (counting(32, lambda t, i: i), True),
+        (counting(64, lambda t, i: 1), False),
+        (counting(32, lambda t, i: t), False),
+    ],
+)
+def test_threads_that_cover_a_range_and_only_count_take_tiles(kernel, is_tiled, check_pass):
+    loops = [node.over for node in ir.walk(tile_strided_loops(first_variant(kernel))) if isinstance(node, ir.Loop)]
+    assert [type(level) for level in loops] == ([ir.Tiles] if is_tiled else [ir.Threads, ir.Range])
+    check_pass(tile_strided_loops, Case("count", "", kernel, lambda d: [d.integers(1100, dtype=tw.u8)], None))
 
 
 @pytest.mark.parametrize(

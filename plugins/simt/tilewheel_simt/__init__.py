@@ -5,6 +5,7 @@ A backend describes its language with a `Dialect`, its matrix instructions with 
 backend that adds a way of its own to run a program, by subclassing `Emitter`.
 """
 
+from tilewheel_simt.cells import Cells
 from tilewheel_simt.code import Code, Library, all_of, bare, identifiers
 from tilewheel_simt.control import Carries, dot_chain, enter, repeated, step_count, steps, versions
 from tilewheel_simt.dialect import C_OPERATIONS, PORTABLE_HEADER, Builtin, Dialect, Entry, Parameter, Space
@@ -13,6 +14,7 @@ from tilewheel_simt.facts import Facts
 from tilewheel_simt.fragments import Fragment, FragmentUnit
 from tilewheel_simt.fusion import fused
 from tilewheel_simt.grid import Cluster, Dealing, instances, ordered_levels, uneven_levels
+from tilewheel_simt.host import host_expressions
 from tilewheel_simt.kernel import Kernel, assemble, declare_shared, parameters
 from tilewheel_simt.layout import (
     THREAD,
@@ -28,9 +30,10 @@ from tilewheel_simt.layout import (
     thread_position,
 )
 from tilewheel_simt.manual import Arrangement, RegisterUnit, Role, swizzled
-from tilewheel_simt.memory import Cells, fills_with_zero
-from tilewheel_simt.passes import is_chained, is_copy
-from tilewheel_simt.planning import dot_cases, plan, prepare, streamed
+from tilewheel_simt.memory import fills_with_zero
+from tilewheel_simt.passes import is_chained, is_copy, rough_values
+from tilewheel_simt.planning import dot_cases, plan, prepare, streamed, turnable_loads
+from tilewheel_simt.regridding import group_levels, lift_loop, ragged_level, tile_batch
 from tilewheel_simt.scheduling import Blocking, Case, Machine, Schedule, schedule
 from tilewheel_simt.units import MatrixUnit, Product
 from tilewheel_simt.writer import Writer
@@ -82,16 +85,21 @@ __all__ = [
     "fills_with_zero",
     "fused",
     "gather",
+    "group_levels",
+    "host_expressions",
     "identifiers",
     "instances",
     "is_chained",
     "is_copy",
+    "lift_loop",
     "log2",
     "ordered_levels",
     "parameters",
     "plan",
     "prepare",
+    "ragged_level",
     "repeated",
+    "rough_values",
     "schedule",
     "spread",
     "step_count",
@@ -99,6 +107,8 @@ __all__ = [
     "streamed",
     "swizzled",
     "thread_position",
+    "tile_batch",
+    "turnable_loads",
     "uneven_levels",
     "versions",
 ]

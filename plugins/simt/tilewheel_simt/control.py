@@ -12,9 +12,15 @@ from tilewheel_simt.code import all_of, bare
 from tilewheel_simt.exchange import Partial
 from tilewheel_simt.interior import interior
 from tilewheel_simt.layout import THREAD, Tile
+from tilewheel_simt.long_rows import aligned_tiles, last_pass
+from tilewheel_simt.passes import is_copy
+from tilewheel_simt.prefetching import prefetch
 
 if TYPE_CHECKING:
     from tilewheel_simt.emitter import Emitter
+
+_SHORT_BODY, _LOADS_IN_FLIGHT = 12, 16
+"""A thread's own loop of up to so many nodes is unrolled so many times."""
 
 
 def step_count(emitter: Emitter, level: ir.Tiles | ir.Range) -> str:
@@ -151,11 +157,15 @@ def repeated(emitter: Emitter, body: ir.Block) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def steps(emitter: Emitter, level: ir.Tiles | ir.Range, first: int = 0) -> Iterator[str]:
-    """The loop over a level, from step `first`. Gives the name of the step's number."""
+def steps(emitter: Emitter, level: ir.Tiles | ir.Range, first: int = 0, ahead: ir.Loop | None = None) -> Iterator[str]:
+    """The loop over a level, from step `first`, which may prefetch for `ahead`. Gives the name of the step's number."""
     count, unsigned = step_count(emitter, level), f"u{32 if isinstance(level, ir.Tiles) else level.counter.dtype.bits}"
     step, end = emitter.names.fresh("step"), emitter.names.fresh("steps")
     with emitter.braces(f"for ({unsigned} {step} = {first}, {end} = {count}; {step} < {end}; ++{step})"):
+        if ahead and isinstance(level, ir.Tiles):
+            prefetch(
+                emitter, ahead, [level.axis], f"{step} + 1 < {end}", lambda: enter(emitter, level, f"({step} + 1)")
+            )
         enter(emitter, level, step)
         yield step
 
@@ -187,7 +197,14 @@ def loop(emitter: Emitter, node: ir.Loop) -> None:
         condition = next(tile for carry, tile in carries.plain.items() if carry.inside is level.condition)
         head = emitter.braces(f"while ({condition.name})")
     else:
-        head = steps(emitter, level)
+        if isinstance(level, ir.Tiles) and emitter.schedule.case.is_long(level.axis):
+            emitter.last_pass.update(last_pass(emitter, node))
+            level = aligned_tiles(emitter, node, level)
+        if emitter.in_threads and _is_short_with_loads(node.body):
+            emitter.line(f"#pragma unroll {_LOADS_IN_FLIGHT}")
+        # Aligned kernels have enough loads under way as it is.
+        is_starved = not (emitter.schedule.products or emitter.schedule.case.is_aligned)
+        head = steps(emitter, level, ahead=node if is_starved else None)
     with repeated(emitter, node.body), head:
         for _ in versions(emitter, node):
             carries.enter()
@@ -196,13 +213,18 @@ def loop(emitter: Emitter, node: ir.Loop) -> None:
     carries.leave()
 
 
+def _is_short_with_loads(body: ir.Block) -> bool:
+    return len(body) <= _SHORT_BODY and any(map(is_copy, body)) and not any(map(ir.blocks, body))
+
+
 def _threads(emitter: Emitter, node: ir.Loop, level: ir.Threads) -> None:
     emitter.hazards.before(node.body)
-    emitter.in_threads = True
-    with emitter.braces(f"if ({THREAD} < {level.count})" if level.count < emitter.schedule.threads else ""):
+    is_partial = level.count < emitter.schedule.threads
+    with emitter.braces(f"if ({THREAD} < {level.count})" if is_partial else ""):
+        emitter.in_threads = True
         emitter.bind_scalar(level.counter, THREAD)
         emitter.block(node.body)
-    emitter.in_threads = False
+        emitter.in_threads = False
 
 
 def branch(emitter: Emitter, node: ir.If) -> None:

@@ -104,7 +104,10 @@ class Dialect(abc.ABC):
     operations: Mapping[str, str] = C_OPERATIONS
     """Spellings by "op.dtype", "op.kind" or "op". `{T}` is the dtype, and `{U}` the unsigned one of its width."""
     rough_operations: ClassVar[Mapping[str, str]] = {}
-    """Faster f32 spellings, for values that are only seen after rounding to a 16-bit float."""
+    """Faster f32 spellings, for values that are only seen after rounding to a 16-bit float.
+
+    "div_by_common" is for a divisor that many elements share, and that may be flushed to zero if it is subnormal.
+    """
     address_spaces: ClassVar[Mapping[Space, str]] = {}
     """What stands before the type that a pointer points to."""
     builtins: Mapping[str, Builtin]
@@ -116,6 +119,12 @@ class Dialect(abc.ABC):
     """A statement at which a block's threads meet, and which orders both their shared and their global accesses."""
     fence: str
     """A statement that orders a thread's accesses as the whole device sees them."""
+    address = ""
+    """The pointer `{0}` to global memory as a u64. With it, long rows move as vectors whatever their alignment."""
+    prefetch = ""
+    """A statement that brings what the pointer `{0}` points to into the cache."""
+    last_read, last_write = "{0}", "{0} = {1}"
+    """A read and a write of the vector `{0}` in global memory, which the cache need not keep."""
 
     @abc.abstractmethod
     def signature(self, entry: Entry) -> list[str]:

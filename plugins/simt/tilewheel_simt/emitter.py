@@ -12,13 +12,15 @@ from dataclasses import dataclass, field, replace
 from tilewheel import ir
 from tilewheel.ir import Axis, Map, Value
 
-from tilewheel_simt import control, exchange, memory
+from tilewheel_simt import control, exchange, exclusive, memory
 from tilewheel_simt.code import Code, all_of
 from tilewheel_simt.facts import Facts
+from tilewheel_simt.hazards import Hazards
 from tilewheel_simt.layout import Layout, Position, SharedTile, Tile, gather, restricted
 from tilewheel_simt.passes import is_rounding, rough_values
 from tilewheel_simt.placement import Placement
 from tilewheel_simt.scheduling import Schedule
+from tilewheel_simt.tallies import tallies
 from tilewheel_simt.writer import Writer
 
 _DEEPEST_EXPRESSION = 6
@@ -52,11 +54,17 @@ class Emitter(Writer):
         """The layout of a scalar."""
         self.loops = 0
         self.in_threads = False
-        self.hazards = memory.Hazards(self)
-        self.turns: memory.Turns | None = None
+        self.hazards = Hazards(self)
+        self.turns: exclusive.Turns | None = None
         self.spans: dict[Axis, tuple[str, str]] = {}
         """The start and the length of the current tile of each axis."""
         self.full = {axis for axis in schedule.capacities if self.facts.is_always_full(axis)}
+        self.early: set[Axis] = set()
+        """Axes whose first tile starts before 0, with lanes there that do not count."""
+        self.last_pass: set[ir.Node] = set()
+        """Accesses to cells that are not wanted again."""
+        self.tallies: dict[ir.Memory, str] = {}
+        """For shared arrays of which each lane now has a copy: where those are."""
         self.together: Position = {}
         """0 for the low bits of axes whose lengths `conditions` make multiples: one test serves a whole vector."""
         self.settled: Mapping[Value, bool] = {}
@@ -100,8 +108,10 @@ class Emitter(Writer):
             case ir.Subgroup():
                 exchange.subgroup(self, node)
             case ir.Store():
-                memory.store(self, node)
+                self.hazards.before([node])
+                (exclusive if node.memory.mode is ir.Mode.EXCLUSIVE else memory).store(self, node)
             case ir.Atomic():
+                self.hazards.before([node])
                 memory.atomic(self, node)
             case ir.Print():
                 memory.print_lines(self, node)
@@ -110,7 +120,8 @@ class Emitter(Writer):
             case ir.If():
                 control.branch(self, node)
             case ir.Loop():
-                self.loop(node)
+                with tallies(self, node):
+                    self.loop(node)
 
     def loop(self, node: ir.Loop) -> None:
         control.loop(self, node)
@@ -222,7 +233,14 @@ class Emitter(Writer):
         if op in ("floordiv", "mod") and divisor > 0 and divisor.bit_count() == 1:
             tail = f">> {divisor.bit_length() - 1}" if op == "floordiv" else f"& {dialect.literal(divisor - 1, dtype)}"
             return lambda args: f"({args[0]} {tail})"
+        if op == "div" and value in self.rough and dtype is ir.f32 and self._has_common_divisor(value):
+            op = "div_by_common" if "div_by_common" in dialect.rough_operations else op
         return lambda args: dialect.operation(op, dtype, args, is_rough=value in self.rough)
+
+    def _has_common_divisor(self, value: Map) -> bool:
+        divisor = ir.without_exact_casts(value.args[1])
+        is_given = isinstance(divisor, ir.Load | ir.Const) or divisor in self.program.scalars
+        return divisor.axes != value.axes and not is_given
 
     def span(self, axis: Axis) -> tuple[str, str]:
         return ("0", self.scalar(axis.extent)) if axis.extent else self.spans[axis]
@@ -233,12 +251,18 @@ class Emitter(Writer):
 
     def inside(self, axes: Sequence[Axis]) -> Callable[[Position], list[str]]:
         """The conditions under which a position is not past the end of a short tile."""
-        lengths = {axis: self.span(axis)[1] for axis in axes if axis not in self.full}
-        return lambda at: [f"{self.lane(axis, {**at, **self.together})} < {length}" for axis, length in lengths.items()]
+        spans = {axis: self.span(axis) for axis in axes if axis not in self.full}
+
+        def conditions(at: Position) -> list[str]:
+            lanes = {axis: self.lane(axis, {**at, **self.together}) for axis in spans}
+            early = [f"{spans[axis][0]} + {lanes[axis]} >= 0" for axis in spans if axis in self.early]
+            return early + [f"{lanes[axis]} < {spans[axis][1]}" for axis in spans]
+
+        return conditions
 
     def is_zero_past_end(self, value: Value, axis: Axis) -> bool:
         value = ir.without_exact_casts(value)
-        return isinstance(value, ir.Load) and memory.fills_with_zero(value)
+        return isinstance(value, ir.Load) and axis in value.axes and memory.fills_with_zero(value)
 
     def masked(self, value: Value, layout: Layout, axis: Axis) -> Tile:
         """`value`, with 0 past the end of the tile along `axis`."""

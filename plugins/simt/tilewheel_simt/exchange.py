@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tilewheel import ir
@@ -12,6 +13,9 @@ from tilewheel_simt.layout import LANE_BITS, THREAD, Bit, Layout, Position, Shar
 
 if TYPE_CHECKING:
     from tilewheel_simt.emitter import Emitter
+
+
+_MANY_SUBGROUP_BITS = 4
 
 
 def _shuffled(emitter: Emitter, dtype: ir.DType, value: str, lane: str, is_xor: bool = True) -> str:
@@ -49,7 +53,12 @@ class Partial:
     def add_own(self) -> None:
         """Takes in the elements that the thread holds."""
         emitter, node = self.emitter, self.node
-        source, inside = emitter.tile(node.source, self.layout), emitter.inside(node.over)
+        # A sum needs no mask where loads already give zeros.
+        is_product = isinstance(node.source, ir.Map) and node.source.op == "mul"
+        factors = ir.inputs(node.source) if is_product else (node.source,)
+        zeroed = [axis for axis in node.over if all(emitter.is_zero_past_end(factor, axis) for factor in factors)]
+        inside = emitter.inside([axis for axis in node.over if node.op != "sum" or axis not in zeroed])
+        source = emitter.tile(node.source, self.layout)
         start = emitter.span(node.over[0])[0]
         with emitter.elements(node.source.axes, self.layout) as at:
             element, conditions = source.at(at), inside(at)
@@ -64,31 +73,38 @@ class Partial:
 
     def finish(self) -> Tile:
         """Joins the threads' results, so that each has the whole."""
-        emitter, node, layout = self.emitter, self.node, self.layout
-        crossed = {place: bit for place, bit in enumerate(layout) if bit and bit[0] in node.over}
-        for place in crossed:
-            if place < LANE_BITS:
-                with emitter.elements(node.axes, layout) as at:
-                    others = [_shuffled(emitter, tile.dtype, tile.at(at), str(1 << place)) for tile in self.tiles]
-                    self._join(at, others)
+        crossed = {place: bit for place, bit in enumerate(self.layout) if bit and bit[0] in self.node.over}
+        lanes = [place for place in crossed if place < LANE_BITS]
+        self._join_lanes(lanes)
         if subgroups := tuple(bit for place, bit in crossed.items() if place >= LANE_BITS):
-            self._join_subgroups(subgroups)
+            # Where there are many, the lanes that now hold copies each read a share, and then meet again.
+            lanes = lanes[: len(subgroups)] if len(subgroups) >= _MANY_SUBGROUP_BITS else []
+            self._join_subgroups(subgroups, lanes)
+            self._join_lanes(lanes)
         return self.tiles[-1]
 
-    def _join_subgroups(self, subgroups: tuple[Bit, ...]) -> None:
+    def _join_lanes(self, places: Sequence[int]) -> None:
+        emitter = self.emitter
+        for place in places:
+            with emitter.elements(self.node.axes, self.layout) as at:
+                self._join(at, [_shuffled(emitter, tile.dtype, tile.at(at), str(1 << place)) for tile in self.tiles])
+
+    def _join_subgroups(self, subgroups: tuple[Bit, ...], lanes: Sequence[int]) -> None:
         emitter, axes, layout = self.emitter, self.node.axes, self.layout
         bits, registers = emitter.schedule.bits(axes), emitter.registers(axes, layout)
-        cuts = emitter.excess(sum(SharedTile(tile.dtype, bits, subgroups).bytes for tile in self.tiles), registers)
+        share = {bit: (THREAD, place) for bit, place in zip(subgroups, lanes, strict=False)}
+        forms = [SharedTile(tile.dtype, bits, subgroups, padding=bool(share and bits)) for tile in self.tiles]
+        cuts = emitter.excess(sum(form.bytes for form in forms), registers)
         kept, held = (tuple(bit for bit in group if bit not in cuts) for group in (bits, registers))
         with emitter.each(cuts, {}, "piece") as piece:
             base = {**thread_position(layout), **piece}
-            rooms = emitter.scratch(*(SharedTile(tile.dtype, kept, subgroups) for tile in self.tiles))
+            rooms = emitter.scratch(*(replace(form, columns=kept) for form in forms))
             for room, tile, start in zip(rooms, self.tiles, self.starts, strict=True):
                 emitter.write(room, tile, axes, layout, piece)
                 with emitter.each(held, base) as at:
                     emitter.assign(tile.at(at), start.at(at))
             emitter.barrier()
-            with emitter.each(held, base) as own, emitter.each(subgroups, own, "j") as at:
+            with emitter.each(held, {**base, **share}) as own, emitter.each(subgroups[len(share) :], own, "j") as at:
                 self._join(at, [f"{room.pointer}[{bare(room.offset(at))}]" for room in rooms])
 
 

@@ -16,6 +16,13 @@ def both(*proofs: Proof) -> Proof:
     return None if None in proofs else tuple(condition for proof in proofs for condition in proof or ())
 
 
+def runs_along(access: Access, axis: Axis, dimension: int) -> bool:
+    """Whether a step along `axis` is a step of one along `dimension`, and moves no other index."""
+    form = ir.affine(access.indices[dimension])
+    is_unit = form is not None and form.is_linear and form.coefficients.get(axis) == ir.Polynomial.of(1)
+    return is_unit and sum(axis in index.axes for index in access.indices) == 1
+
+
 class Facts:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -70,9 +77,7 @@ class Facts:
         """That aligned runs of `width` along `axis` are contiguous, and each wholly in or out of range."""
         memory, dimension = access.memory, self.schedule.case.dimension(access.memory)
         form = ir.affine(access.indices[dimension])
-        if not (form and form.is_linear and form.coefficients.get(axis) == ir.Polynomial.of(1)):
-            return None
-        if not isinstance(memory, ir.GlobalOperand) or sum(axis in index.axes for index in access.indices) > 1:
+        if not (form and isinstance(memory, ir.GlobalOperand) and runs_along(access, axis, dimension)):
             return None
         others = [step for other, step in form.coefficients.items() if other is not axis]
         return both(
@@ -98,6 +103,20 @@ class Facts:
             return self._at_most(index.args[1], extent)
         number, size = ir.constant(index), ir.constant(extent)
         return number is not None and size is not None and 0 <= number < size
+
+    def spans(self, index: Value, extent: Value) -> bool:
+        """Whether the grid's instances between them give `index` every value below `extent`."""
+        if isinstance(index, Index) and index.part == "lanes" and index.axis.extent:
+            return index.axis.extent is extent
+        is_lanes = isinstance(index, Index) and index.part == "lanes"
+        level = self.levels[index.axes[0]] if is_lanes else self.ranges.get(index)
+        if level is None or level not in self.schedule.program.grid.levels:
+            return False
+        return (
+            ir.constant(level.start) == 0
+            and level.stop is extent
+            and (is_lanes or ir.constant(ir.bounds(level)[2]) == 1)
+        )
 
     def _stays_below(self, axis: Axis, extent: Value) -> bool:
         if axis.extent:

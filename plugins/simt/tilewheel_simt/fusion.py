@@ -17,6 +17,8 @@ _LONGEST_EXPRESSION = 100
 
 def fused(emitter: Emitter, value: ir.Value, layout: Layout) -> Tile:
     """`value`, for use in one block of code. Asking for an element prints the statements that lead to it."""
+    if not emitter.schedule.products:
+        return emitter.tile(value, layout)
     steps: list[ir.Map] = []
     wanted = {value: None}
     for node in reversed(list(ir.walk(emitter.program))):
@@ -25,7 +27,7 @@ def fused(emitter: Emitter, value: ir.Value, layout: Layout) -> Tile:
             if is_new and node.args[0] not in emitter.settled and emitter.origin(node, layout) == layout:
                 steps.insert(0, node)
                 wanted |= dict.fromkeys(emitter.operands(node))
-    if not (steps and emitter.schedule.products):
+    if not steps:
         return emitter.tile(value, layout)
     given = {node: emitter.tile(node, layout) for node in wanted if node not in steps}
     elements: dict[str, dict[ir.Value, str]] = {}

@@ -10,11 +10,12 @@ from tilewheel import ir
 
 from tilewheel_simt import control
 from tilewheel_simt.emitter import Emitter
+from tilewheel_simt.exclusive import Turns
 from tilewheel_simt.facts import Facts
-from tilewheel_simt.memory import Turns
+from tilewheel_simt.prefetching import prefetch
+from tilewheel_simt.regridding import GridLevel, group_levels, ragged_level
 from tilewheel_simt.scheduling import Schedule
 
-GridLevel = ir.Tiles | ir.Range
 _BAND_ROWS = 2048
 _UNKNOWN_STEPS = 256
 
@@ -64,8 +65,21 @@ def host_count(facts: Facts, levels: list[GridLevel], cluster: Cluster | None = 
         if isinstance(level, ir.Tiles):
             together = cluster.size if cluster and cluster.axis is level.axis else 1
             bounds.append(str(facts.schedule.sizes[level.axis] * together))
-        factors.append(str(_UNKNOWN_STEPS) if None in bounds else f"steps({', '.join(filter(None, bounds))})")
+        factors.append(_guess(facts, level) if None in bounds else f"steps({', '.join(filter(None, bounds))})")
     return " * ".join(factors) or "1"
+
+
+def _guess(facts: Facts, level: GridLevel) -> str:
+    """A ragged level is taken to fill the extent along which it stores. Groups that it does not index share that."""
+    program = facts.schedule.program
+    if isinstance(level, ir.Tiles) and level is ragged_level(program):
+        groups = group_levels(program)
+        for store in (node for node in ir.walk(program) if isinstance(node, ir.Store)):
+            sharing = host_count(facts, [group for group in groups if ir.level_variable(group) not in store.indices])
+            for index, extent in zip(store.indices, store.memory.extents, strict=True):
+                if index.axes == (level.axis,) and extent in facts.host:
+                    return f"maximum(1, steps(0, {facts.host[extent]}, {sharing} * {facts.schedule.sizes[level.axis]}))"
+    return str(_UNKNOWN_STEPS)
 
 
 def _banded(schedule: Schedule, levels: list[GridLevel]) -> tuple[ir.Tiles, ir.Tiles] | None:
@@ -89,13 +103,20 @@ def instances(emitter: Emitter, dealing: Dealing) -> Iterator[None]:
         if not grid.has_parts:
             yield
             return
-        emitter.line(f"const u64 turns = {' * '.join(grid.counts[level] for level in grid.ordered) or 1};")
+        emitter.line(f"const u64 turns = {grid.product(grid.ordered)};")
         emitter.line("const u64 first_turn = turns * part / parts, end_turn = turns * (part + 1) / parts;")
         changing = ir.Dependence(program).on(map(ir.level_variable, grid.ordered))
         emitter.turns = Turns(emitter.code.place(), changing, "turn == first_turn", "turn + 1 == end_turn")
-        with emitter.braces("for (u64 turn = first_turn; turn < end_turn; ++turn)"):
-            for level, step in grid.split("turn", grid.ordered).items():
+
+        def enter(turn: str) -> None:
+            for level, step in grid.split(turn, grid.ordered).items():
                 control.enter(emitter, level, step)
+
+        with emitter.braces("for (u64 turn = first_turn; turn < end_turn; ++turn)"):
+            if not emitter.schedule.products:
+                axes = [level.axis for level in grid.ordered if isinstance(level, ir.Tiles)]
+                prefetch(emitter, program.grid, axes, "turn + 1 < end_turn", lambda: enter("(turn + 1)"))
+            enter("turn")
             yield
 
 
@@ -104,10 +125,12 @@ class _Grid:
         self.emitter, self.dealing = emitter, dealing
         program, cluster, most = emitter.program, dealing.cluster, emitter.schedule.machine.most_blocks
         self.ordered = ordered_levels(program)
-        self.free = [level for level in program.grid.levels if level not in self.ordered]
+        self.ragged, self.groups = ragged_level(program), group_levels(program)
+        self.free = [level for level in program.grid.levels if level not in (*self.ordered, *self.groups)]
         self.has_parts = bool(exclusive_operands(program))
         is_counted = all(bound in emitter.facts.host for level in self.free for bound in ir.bounds(level))
-        self.is_bounded = bool(most) and is_counted and emitter.schedule.case.is_aligned and not self.has_parts
+        is_plain = is_counted and not (self.has_parts or self.ragged)
+        self.is_bounded = bool(most) and is_plain and emitter.schedule.case.is_aligned
         if self.is_bounded:
             emitter.conditions.append(f"{host_count(emitter.facts, self.free)} <= {most}")
         self.type = "u32" if self.is_bounded else "u64"
@@ -116,9 +139,16 @@ class _Grid:
         }
         self.counts: dict[GridLevel, str] = {}
         for level in program.grid.levels:
-            steps, size = control.step_count(emitter, level), self.together.get(level)
-            count = f"({steps} + {size - 1}) / {size}" if size else steps
-            self.counts[level] = self.declare(f"{ir.level_variable(level).name}_count", count)
+            if level is not self.ragged:
+                self.count(level)
+
+    def count(self, level: GridLevel) -> None:
+        steps, size = control.step_count(self.emitter, level), self.together.get(level)
+        count = f"({steps} + {size - 1}) / {size}" if size else steps
+        self.counts[level] = self.declare(f"{ir.level_variable(level).name}_count", count)
+
+    def product(self, levels: list[GridLevel]) -> str:
+        return " * ".join(self.counts[level] for level in levels) or "1"
 
     def declare(self, stem: str, value: str) -> str:
         self.emitter.assign(f"const {self.type} {(name := self.emitter.names.fresh(stem))}", value)
@@ -132,14 +162,32 @@ class _Grid:
             yield first
             return
         stride = f"block_count / {cluster.size}" if cluster else "block_count"
-        total = " * ".join([self.counts[level] for level in self.free] + ["(u64)parts"] * self.has_parts) or "1"
         if dealing.team:
             first, stride = f"{first} + {stride} * {dealing.team}", f"{stride} * 2"
-        elif dealing.in_pairs:
+        if self.ragged:
+            with self.each_group(self.ragged, first, stride):
+                yield "instance"
+            return
+        total = self.product(self.free) + " * (u64)parts" * self.has_parts
+        if dealing.in_pairs and not dealing.team:
             self.emitter.line(f"const u32 paired = {stride} < {total};")
             first, stride = f"{first} << paired", f"paired && instance % 2 ? {stride} * 2 - 1 : paired ? 1 : {stride}"
         with self.emitter.braces(f"for ({self.type} instance = {first}; instance < {total}; instance += {stride})"):
             yield "instance"
+
+    @contextlib.contextmanager
+    def each_group(self, ragged: ir.Tiles, first: str, stride: str) -> Iterator[None]:
+        """Every block walks all the groups, and the dealing goes on in each from where it stopped in the last."""
+        emitter = self.emitter
+        with emitter.braces(f"for (u64 group = 0, instance = {first}; group < {self.product(self.groups)}; ++group)"):
+            for level, step in self.split("group", self.groups).items():
+                control.enter(emitter, level, step)
+            emitter.block(ir.needed(emitter.program.grid.body, ir.bounds(ragged)))
+            self.count(ragged)
+            total = self.declare("members", self.product(self.free))
+            with emitter.braces(f"for (; instance < {total}; instance += {stride})"):
+                yield
+            emitter.line(f"instance -= {total};")
 
     def take(self, number: str, count: str) -> tuple[str, str]:
         """The quotient and the remainder."""
@@ -157,7 +205,7 @@ class _Grid:
         emitter, counts = self.emitter, self.counts
         steps: dict[GridLevel, str] = {}
         if self.has_parts:
-            part, number = self.take(number, f"({' * '.join(counts[level] for level in self.free) or 1})")
+            part, number = self.take(number, f"({self.product(self.free)})")
             emitter.line(f"const i64 part = (i64){part};")
         if banded := _banded(emitter.schedule, self.free):
             rows, columns = banded

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from tilewheel_simt.emitter import Emitter
 
 
+_LONGEST_COPIED = 48
+
+
 @dataclass(frozen=True)
 class Interior:
     conditions: list[str]
@@ -21,13 +24,13 @@ class Interior:
 
 
 def interior(emitter: Emitter, loop: ir.Loop) -> Interior | None:
-    """None unless a second copy of the body pays: it is an innermost loop whose masks fall on the result of a dot."""
-    level, nodes = loop.over, list(ir.walk(loop.body))
-    if not (isinstance(level, ir.Tiles) and emitter.schedule.case.is_aligned):
+    """None unless a second copy of the body pays: an innermost loop's masks fall on a dot's result or a long row."""
+    level, nodes, case = loop.over, list(ir.walk(loop.body)), emitter.schedule.case
+    if not isinstance(level, ir.Tiles) or any(isinstance(node, ir.Loop) for node in nodes):
         return None
-    if any(isinstance(node, ir.Loop) for node in nodes):
-        return None
-    if not any(isinstance(node, ir.Dot) and level.axis in node.axes for node in nodes):
+    masks_dot = case.is_aligned and any(isinstance(node, ir.Dot) and level.axis in node.axes for node in nodes)
+    masks_row = case.is_long(level.axis) and len(nodes) <= _LONGEST_COPIED
+    if not (masks_dot or masks_row):
         return None
     own = {*nodes, *ir.bound_inside(loop), *(value for node in nodes for value in ir.results(node))}
     conditions, settled = [], {}
@@ -40,6 +43,7 @@ def interior(emitter: Emitter, loop: ir.Loop) -> Interior | None:
                 settled[node.args[0]] = wanted
     full = {level.axis} - emitter.full
     conditions += [f"{emitter.span(axis)[1]} == {emitter.schedule.capacities[axis]}" for axis in full]
+    conditions += [f"{emitter.span(axis)[0]} >= 0" for axis in full & emitter.early]
     return Interior(conditions, full, settled) if conditions else None
 
 

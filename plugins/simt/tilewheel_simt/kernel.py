@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilewheel import ir
 
 from tilewheel_simt import grid
+from tilewheel_simt.cells import stride_name
 from tilewheel_simt.code import Code, identifiers
 from tilewheel_simt.dialect import Entry, Parameter, Space
 from tilewheel_simt.emitter import Emitter
 from tilewheel_simt.layout import THREAD
-from tilewheel_simt.memory import stride_name
+from tilewheel_simt.tallies import cell_count
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Kernel:
     """
     limit: str
     """For the last kernel of a plan: what to tell a caller for whom its conditions fail."""
+    fills_parts: bool = False
+    """Whether it assigns every cell of those copies, so that they need no clearing."""
 
 
 def parameters(program: ir.Program, names: ir.Names) -> Iterator[Parameter]:
@@ -57,7 +59,7 @@ def parameters(program: ir.Program, names: ir.Names) -> Iterator[Parameter]:
 def declare_shared(emitter: Emitter) -> None:
     """Gives room to the memories that the author declared."""
     for memory in emitter.program.shared:
-        size = memory.dtype.bytes * math.prod(ir.constant(extent) or 0 for extent in memory.extents)
+        size = memory.dtype.bytes * cell_count(memory)
         pointer = emitter.dialect.pointer(emitter.dialect.stored_type(memory.dtype), Space.SHARED)
         offset = emitter.arena.keep(max(size, 1), 16)
         emitter.line(f"{pointer} {emitter.names.of(memory)} = ({pointer})(shared_memory + {offset});")
@@ -111,4 +113,6 @@ def assemble(
         grid.host_count(emitter.facts, ordered),
         f"{schedule.machine.target} keeps a value along a whole axis in registers here, which needs {bounds}; "
         "loop over the axis with `tiles` instead of `:`",
+        all(bound in emitter.facts.host for level in ordered for bound in ir.bounds(level))
+        and bool(emitter.turns and emitter.turns.assigned.issuperset(grid.exclusive_operands(schedule.program))),
     )

@@ -123,5 +123,8 @@ class SharedTile:
         pieces = columns[within:]
         if not (self.swizzled and pieces):
             return gather(columns + rows)
-        rest = gather([*columns[:within], *[0] * len(pieces), *rows])
-        return f"{rest} + ({gather(pieces)} ^ {gather(rows[3 - len(pieces) : 3])}) * {1 << within}"
+        # A term for each variable, so that those of unrolled loops become constants of the instruction.
+        rest = [*columns[:within], *[0] * len(pieces), *rows]
+        variables = dict.fromkeys(x[0] if isinstance(x, tuple) else "" for x in rest if x)
+        terms = [gather(x if (x[0] if isinstance(x, tuple) else "") == name else 0 for x in rest) for name in variables]
+        return " + ".join([f"({gather(pieces)} ^ {gather(rows[3 - len(pieces) : 3])}) * {1 << within}", *terms])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewheel import ir
@@ -32,17 +32,10 @@ def reduce_thin_dots(program: ir.Program, single: ir.Axis | None = None) -> ir.P
     def rule(node: Node, _: Node) -> Sequence[Node] | None:
         if not (isinstance(node, Dot) and is_thin(node, single)):
             return None
-        nodes: list[Value] = []
-
-        def emit(op: str, *args: Value) -> Value:
-            nodes.append(Map(op, args, dtype=node.dtype, axes=ir.union_axes(args), location=node.location))
-            return nodes[-1]
-
-        product = emit("mul", emit("cast", node.left), emit("cast", node.right))
-        nodes.append(ir.Reduce("sum", product, (node.over,), dtype=node.dtype, axes=node.axes, location=node.location))
-        if node.addend:
-            emit("add", node.addend, nodes[-1])
-        return nodes
+        made = ir.NewNodes(node.location)
+        left, right = map(ir.without_exact_casts, (node.left, node.right))
+        made.dot_as_sum(replace(node, left=left, right=right))
+        return made.nodes
 
     return ir.rewrite(program, rule)
 
@@ -93,6 +86,11 @@ def load_early(program: ir.Program, rank: int) -> ir.Program:
 def is_copy(node: Node) -> bool:
     """Whether it is a load of memory that never changes."""
     return isinstance(node, ir.Load) and node.memory.mode is ir.Mode.IN
+
+
+def is_count(node: Node, users: Mapping[Value, list[Node]]) -> bool:
+    """Whether it is an atomic sum of integers whose old value nothing reads. The order of such cannot be seen."""
+    return isinstance(node, ir.Atomic) and node.op in ("add", "sub") and node.dtype.is_integer and not users[node]
 
 
 def is_rounding(value: Node) -> bool:

@@ -13,7 +13,8 @@ from tilewheel_simt.emitter import Emitter
 from tilewheel_simt.host import host_expressions
 from tilewheel_simt.kernel import Kernel, print_kernel
 from tilewheel_simt.layout import log2
-from tilewheel_simt.passes import hoist_dot_sides, is_chained, is_thin, load_early, reduce_thin_dots
+from tilewheel_simt.passes import hoist_dot_sides, is_chained, is_copy, is_thin, load_early, reduce_thin_dots
+from tilewheel_simt.regridding import lift_loop, tile_strided_loops
 from tilewheel_simt.scheduling import Access, Case, Machine, schedule
 from tilewheel_simt.streaming import stream
 
@@ -59,7 +60,8 @@ def prepare(program: ir.Program, machine: Machine) -> ir.Program:
 
     if not all(is_scaled_by_unit(node) for node in ir.walk(program) if isinstance(node, ir.Dot) and node.scales):
         program = ir.expand_scaled_dots(program)
-    return ir.remove_dead_code(hoist_dot_sides(reduce_thin_dots(program)))
+    program = tile_strided_loops(program)
+    return lift_loop(ir.remove_dead_code(hoist_dot_sides(reduce_thin_dots(program))))
 
 
 def _shapes(program: ir.Program) -> list[tuple[Axis, ...]]:
@@ -84,6 +86,19 @@ def dot_cases(program: ir.Program) -> list[Case]:
     ]
 
 
+def turnable_loads(program: ir.Program) -> list[ir.Load]:
+    """The sides of a program's only dot that a caller may well pass transposed: `a @ b.T` is as usual as `a @ b`."""
+    dots = [node for node in ir.walk(program) if isinstance(node, ir.Dot)]
+    sides = map(ir.without_exact_casts, (dots[0].left, dots[0].right) if len(dots) == 1 else ())
+    return [
+        side
+        for side in sides
+        if isinstance(side, ir.Load) and is_copy(side) and side.dtype.is_float and side.dtype.bits in (16, 32)
+        if len(side.indices) <= 3 and len(side.axes) == 2 and all(index.axes for index in side.indices[-2:])
+        if ir.classify(side).kind is ir.AccessKind.TENSOR
+    ]
+
+
 def _thin_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
     """A product with a few rows is bound by reading the other side, which sums in registers do best."""
     dots, host = [node for node in ir.walk(program) if isinstance(node, ir.Dot)], host_expressions(program)
@@ -94,7 +109,9 @@ def _thin_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
         is_open = isinstance(level, ir.Tiles) and level.axis.size is None and {level.start, level.stop} <= host.keys()
         if isinstance(level, ir.Tiles) and is_open and all(is_thin(dot, level.axis) for dot in dots):
             is_few = f"steps({host[level.start]}, {host[level.stop]}, 1) <= {1 if has_unit else _FEW_ROWS}"
-            yield Case(True, single=level.axis, conditions=(is_few,))
+            others = [load.memory for load in turnable_loads(program) if level.axis not in load.axes]
+            for turned in ([], *([memory] for memory in others)):
+                yield Case(True, transposed=frozenset(turned), single=level.axis, conditions=(is_few,))
             return
 
 

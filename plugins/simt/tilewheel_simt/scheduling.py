@@ -86,6 +86,10 @@ class Case:
         """The one along which `memory` is taken to be contiguous."""
         return len(memory.shape) - 1 - (memory in self.transposed)
 
+    def is_long(self, axis: Axis | None) -> bool:
+        """Whether `axis` is one of the tile axes that stream the long one."""
+        return axis is not None and self.long_axis is not None and axis.order == self.long_axis.order
+
     def contiguous_axis(self, access: Access) -> Axis | None:
         if not access.indices:
             return None
@@ -205,7 +209,8 @@ class _Scheduler:
         vectors: dict[Axis, int] = {}
         for node in self.nodes:
             if isinstance(node, Access) and (axis := self.case.contiguous_axis(node)):
-                is_vector = self.case.is_aligned and not isinstance(node, ir.Atomic)
+                is_loose = self.case.is_long(axis) and bool(self.machine.dialect.address)
+                is_vector = (self.case.is_aligned or is_loose) and not isinstance(node, ir.Atomic)
                 width = self.machine.dialect.widest_vector(node.memory.dtype) if is_vector else 1
                 vectors[axis] = max(width, vectors.get(axis, 1))
         return vectors
@@ -224,11 +229,15 @@ class _Scheduler:
         if not self.used:
             return 32, 1
         if self.case.long_axis:
-            return min(most, 512), 32 if self.case.is_aligned else 16
+            # A row that is read twice has to stay in the cache, so fewer are under way at once.
+            stored = (self.case.contiguous_axis(node) for node in self.nodes if isinstance(node, ir.Store))
+            return min(most, 512 if any(map(self.case.is_long, stored)) else 256), 32 if self.case.is_aligned else 16
         if any(axis not in self.main_directions() for axis in looped):
-            return most, 32
+            # The loops of a thin product are short, and fewer subgroups join their sums sooner.
+            return (min(most, 512), 64) if self.case.single else (most, 32)
         if looped:
-            return min(most, max(256, fixed // 32)), 16
+            has_bytes = any(operand.dtype.bytes == 1 for operand in self.program.operands)
+            return min(most, max(128 if has_bytes else 256, fixed // 32)), 32 if has_bytes else 16
         if any(operand.mode is ir.Mode.EXCLUSIVE for operand in self.program.operands):
             return min(most, max(256, fixed // 16)), 16  # its sums stay in registers too
         return min(most, max(_FEWEST_THREADS, fixed // 32)), 32 if len(self.used) > 1 else 16

@@ -90,7 +90,9 @@ class PlainUnit(MatrixUnit):
         self, shape: MatrixShape, rows: Sequence[Bit], columns: Sequence[Bit], thread_bits: int, whole_rows: bool
     ) -> Layout:
         # The lowest two bits of both come last, so that a thread's reads are vectors.
-        wanted = (*columns[2:6], *rows[2:], *columns[6:], *reversed(rows[:2]), *reversed(columns[:2]))
+        # Neighbouring lanes share what they read of one side or the other, which halves the time that it takes.
+        lanes = (*rows[2:3], *columns[2:5], *rows[3:4], *columns[5:6])
+        wanted = (*lanes, *rows[4:], *columns[6:], *reversed(rows[:2]), *reversed(columns[:2]))
         return (*wanted, *[None] * thread_bits)[:thread_bits]
 
     def multiply(self, emitter: Emitter, product: Product, accumulator: Tile) -> None:

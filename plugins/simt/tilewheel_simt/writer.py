@@ -204,7 +204,8 @@ class Writer:
         self, shared: SharedTile, stem: str, axes: Sequence[Axis], layout: Layout, fixed: Position | None = None
     ) -> Tile:
         """The elements along `axes`, at `fixed` along any others."""
-        self._read_into(tile := self.declare(stem, shared.dtype, axes, layout), shared, axes, layout, fixed or {})
+        tile = self.declare(stem, shared.dtype, axes, (*layout, *(fixed or ())))
+        self._read_into(tile, shared, axes, layout, fixed or {})
         return tile
 
     def _read_into(self, tile: Tile, shared: SharedTile, axes: Sequence[Axis], layout: Layout, fixed: Position) -> None:

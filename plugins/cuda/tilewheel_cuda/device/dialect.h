@@ -88,6 +88,19 @@ TW_INLINE f32 tw_u8_to_f32(u8 x) { return __uint_as_float(0x4b000000u | x) - 838
 
 TW_INLINE f32 tw_i8_to_f32(i8 x) { return __uint_as_float(0x4b000080u ^ (u8)x) - 8388736.0f; }
 
+TW_INLINE f32 tw_f8e5m2_to_f32(f8e5m2 x) { return tw_f16_to_f32(x << 8); }
+
+TW_INLINE f32 tw_f8e4m3_to_f32(f8e4m3 x) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)x));
+  return tw_f16_to_f32(pair);
+#else
+  // As the top of an f16, its exponent is 8 too small.
+  return tw_f16_to_f32((x & 0x80) << 8 | ((x & 0x7f) == 0x7f ? 0x7e00 : (x & 0x7f) << 7)) * 256;
+#endif
+}
+
 TW_INLINE f32 tw_maximum_f32(f32 a, f32 b) {
 #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -118,6 +131,11 @@ TW_INLINE f32 tw_rough_div(f32 a, f32 b) {
   return a;
 }
 
+TW_INLINE f32 tw_rough_reciprocal(f32 x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 TW_INLINE f32 tw_rough_tanh(f32 x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -130,6 +148,25 @@ TW_INLINE T tw_clz_T(T x) { return T_BITS == 32 ? __clz(x) : __clzll(x); }
 TW_INLINE T tw_reverse_bits_T(T x) { return T_BITS == 32 ? __brev(x) : __brevll(x); }
 
 TW_INLINE u32 tw_shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+TW_INLINE void tw_prefetch(const void* cell) { asm volatile("prefetch.global.L2 [%0];" ::"l"(cell)); }
+
+// From sm_90 on, the launcher lets a kernel start while the one before it still runs. This waits for that one's end.
+// It gives 0, since grids have one row; but a branch on it keeps loads of read-only memory from moving ahead of it.
+TW_INLINE u32 tw_follow() {
+  u32 row = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; mov.u32 %0, %%ctaid.y;" : "=r"(row)::"memory");
+#endif
+  return row;
+}
+
+// Lets the next kernel start, once every block has said so.
+TW_INLINE void tw_lead() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 // Replaces a cell of any width by `change` of it, through compare-and-swap on the word around it.
 template <class Word, class Cell, class Change> TW_INLINE Cell tw_atomic_update(Cell* cell, Change change) {
@@ -158,43 +195,6 @@ TW_INLINE void tw_atomic_add_bf16(bf16* cell, bf16 x) {
 #else
   tw_atomic_update<u32>(cell, [x](bf16 old) { return tw_f32_to_bf16(tw_bf16_to_f32(old) + tw_bf16_to_f32(x)); });
 #endif
-}
-
-// The launcher's tw_tensor.
-struct tw_tensor {
-  u8* data;
-  i32 rank, element_bytes;
-  i64 shape[8], strides[8];
-  i32 vector_bytes;
-};
-
-TW_INLINE u8* tw_cell(const tw_tensor& tensor, i64 number) {
-  i64 offset = 0;
-  for (i32 dimension = tensor.rank - 1; dimension >= 0; --dimension) {
-    offset += number % tensor.shape[dimension] * tensor.strides[dimension];
-    number /= tensor.shape[dimension];
-  }
-  return tensor.data + offset * tensor.element_bytes;
-}
-
-#define tw_each_cell(number, cells) \
-  for (i64 number = (i64)blockIdx.x * blockDim.x + threadIdx.x; number < cells; number += (i64)gridDim.x * blockDim.x)
-
-extern "C" __global__ void tw_clear(const __grid_constant__ tw_tensor tensor, i64 cells) {
-  tw_each_cell (number, cells) {
-    for (i32 byte = 0; byte < tensor.element_bytes; ++byte) tw_cell(tensor, number)[byte] = 0;
-  }
-}
-
-// Adds up the dense copies of an Exclusive operand, in order.
-extern "C" __global__ void tw_sum_parts_T(const __grid_constant__ tw_tensor tensor, i64 cells, const T* copies,
-                                          i64 part_stride, i32 parts) {
-  tw_each_cell (number, cells) {
-    T total = copies[number];
-#pragma unroll 32
-    for (i32 part = 1; part < parts; ++part) total = tw_add_T(total, copies[part * part_stride + number]);
-    *(T*)tw_cell(tensor, number) = total;
-  }
 }
 
 template <int COUNT, bool IS_TRANSPOSED> TW_INLINE void tw_load_matrices(u32* to, const void* row) {

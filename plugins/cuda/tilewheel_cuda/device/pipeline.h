@@ -107,6 +107,35 @@ TW_INLINE void tw_arrive_after_copies(u64* barrier) {
 
 TW_INLINE void tw_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+TW_INLINE void tw_read_line(f32& a, f32& b, f32& c, f32& d, u32 from) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "r"(from) : "memory");
+}
+
+// Two bytes as the halves of a word. Each is its low seven bits set into the mantissa of 128, less 128 or 256.
+TW_INLINE u32 tw_i8_pair_to_bf16(u16 pair) {
+  const u32 spread = __byte_perm(pair, 0, 0x4140);
+  u32 both;
+  asm("{.reg .b32 low, sign; lop3.b32 low, %1, 0x007f007f, %2, 0xea; lop3.b32 sign, %1, 0x00800080, %2, 0xea;"
+      " sub.rn.bf16x2 %0, low, sign;}"
+      : "=r"(both)
+      : "r"(spread), "r"(0x43004300));
+  return both;
+}
+
+// Each, plus 128, is set into the mantissa of 1024.
+TW_INLINE u32 tw_i8_pair_to_f16(u16 pair) {
+  u32 both = __byte_perm(pair, 0x64, 0x4140) ^ 0x00800080;
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(both) : "r"(0x64806480));
+  return both;
+}
+
+// Four matrices of 8 by 8 elements of 16 bits, each transposed. A lane gives the address of one row.
+TW_INLINE void tw_store_transposed(void* row, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(tw_shared_address(row)),
+               "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
 TW_INLINE void tw_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until all but the last PENDING stores have read their shared memory.
@@ -121,7 +150,13 @@ TW_INLINE u64 tw_descriptor(const void* start, u32 row_bytes, u32 panel_bytes) {
          swizzle << 62;
 }
 
-TW_INLINE u64 tw_advance(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | (u32)descriptor + (bytes >> 4); }
+// In assembly, since the compiler would carry into the high word.
+TW_INLINE u64 tw_advance(u64 descriptor, u32 bytes) {
+  asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; add.u32 low, low, %1; mov.b64 %0, {low, high};}"
+      : "+l"(descriptor)
+      : "r"(bytes >> 4));
+  return descriptor;
+}
 
 // A loop that never repeats, since grids have one row. Within a basic block ptxas puts arithmetic ahead of arrivals
 // at barriers, which would keep a slot from the producer for as long as that takes.

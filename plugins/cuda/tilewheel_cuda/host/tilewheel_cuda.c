@@ -7,13 +7,21 @@
 #include <string.h>
 
 #define MAX_WORKSPACE_BYTES (64 << 20)
-#define HELPER_THREADS 128
+#define HELPER_THREADS 512  // as in tw_sum_parts_T
+#define MAX_HELPER_ROWS 16
+#define PARTS_A_ROW 8
+#define MAX_CELLS_CLEARED_BY_KERNEL (1 << 16)
+#define MEMORY_BYTES_A_CYCLE 1500.0
+#define WORKSPACE_BYTES_A_CYCLE 600.0  // written and then read
 
 // A program as loaded on one GPU.
 typedef struct tw_cuda_module {
   const tw_cuda_image* image;
   void* handle;
-  void* _Atomic functions[];  // each is looked up at its first launch, which is when the driver loads it
+  struct {
+    void* _Atomic handle;
+    _Atomic int resident;
+  } functions[];  // each is looked up at its first launch, which is when the driver loads it
 } module;
 
 // A call under way.
@@ -64,7 +72,7 @@ static tw_status load(const session* s, module* _Atomic* place) {
   const tw_cuda_image* image;
   tw_status status = find_image(s->program, s->gpu, &image, s->call->error);
   if (status) return status;
-  module* loaded = calloc(1, sizeof(module) + image->kernel_count * sizeof(void*));
+  module* loaded = calloc(1, sizeof(module) + image->kernel_count * sizeof loaded->functions[0]);
   if (!loaded) return tw_cuda_check(CU_OUT_OF_MEMORY, "load the kernel", s->call->error);
   loaded->image = image;
   status = tw_cuda_check(tw_cu.cuModuleLoadData(&loaded->handle, image->code->data), "load the kernel", s->call->error);
@@ -80,7 +88,7 @@ static tw_status begin(session* s, tw_cuda_program* program, const tw_call* call
   *s = (session){.program = program, .call = call};
   tw_status status = tw_cuda_find_gpu(call->device, &s->gpu, call->error);
   if (!status) status = tw_cuda_enter(s->gpu, &s->is_pushed, call->error);
-  if (status || !program) return status;
+  if (status) return status;
   module* _Atomic* place = &program->modules[call->device.id];
   if (!*place) {
     pthread_mutex_lock(&loading);
@@ -91,27 +99,52 @@ static tw_status begin(session* s, tw_cuda_program* program, const tw_call* call
   return status;
 }
 
-// Runs one of the kernels that give a thread to each of `cells`.
-static int run_helper(const session* s, const char* name, int64_t cells, void** arguments) {
-  void* function;
-  const int result = tw_cu.cuModuleGetFunction(&function, s->module->handle, name);
-  const unsigned blocks = least(divide_up(cells, HELPER_THREADS), 1 << 20);
-  if (result || !blocks) return result;
-  return tw_cu.cuLaunchKernel(function, blocks, 1, 1, HELPER_THREADS, 1, 1, 0, s->call->stream, arguments, NULL);
+// Code for sm_90 and later waits for the kernel before it by itself, so it may start early.
+static int start(const session* s, void* function, cu_launch launch, void** arguments) {
+  static const cu_launch_attribute early = {.id = CU_PROGRAMMATIC_STREAM_SERIALIZATION, .value = 1};
+  launch.stream = s->call->stream;
+  launch.attributes = &early;
+  launch.attribute_count = s->module->image->capability >= 90;
+  return tw_cu.cuLaunchKernelEx(&launch, function, arguments, NULL);
 }
 
-static int encode(cu_tensor_map* encoded, const tw_cuda_map* map, const tw_tensor* tensor) {
-  static const uint32_t every_element[TW_CUDA_MAX_MAP_RANK] = {1, 1, 1, 1, 1};
+// Runs one of the kernels that give `rows` threads to each of `cells`.
+static int run_helper(const session* s, const char* name, int64_t cells, unsigned rows, void** arguments) {
+  void* function;
+  const int result = tw_cu.cuModuleGetFunction(&function, s->module->handle, name);
+  const unsigned width = HELPER_THREADS / rows, blocks = least(divide_up(cells, width), INT32_MAX);
+  if (result || !blocks) return result;
+  return start(s, function, (cu_launch){.blocks = {blocks, 1, 1}, .threads = {width, rows, 1}}, arguments);
+}
+
+static bool is_dense(const tw_tensor* tensor) {
+  int64_t stride = 1;
+  for (int dimension = tensor->rank - 1; dimension >= 0; stride *= tensor->shape[dimension--])
+    if (tensor->strides[dimension] != stride) return false;
+  return true;
+}
+
+static int clear(const session* s, const tw_tensor* tensor) {
+  int64_t cells = cells_of(tensor);
+  void* arguments[] = {(void*)tensor, &cells};
+  // A kernel, unlike the driver's own clearing, can start early.
+  if (cells <= MAX_CELLS_CLEARED_BY_KERNEL || !is_dense(tensor)) return run_helper(s, "tw_clear", cells, 1, arguments);
+  return tw_cu.cuMemsetD8Async(tensor->data, 0, cells * tensor->element_bytes, s->call->stream);
+}
+
+static int encode(cu_tensor_map* encoded, const tw_cuda_map* map, const tw_tensor* tensor, const tw_call* call) {
+  uint32_t steps[TW_CUDA_MAX_MAP_RANK] = {1, 1, 1, 1, 1}, box[TW_CUDA_MAX_MAP_RANK];
   uint64_t shape[TW_CUDA_MAX_MAP_RANK], strides[TW_CUDA_MAX_MAP_RANK];
+  if (map->steps) map->steps(call, steps);
   for (int place = 0; place < tensor->rank; ++place) {
     shape[place] = tensor->shape[map->dimensions[place]];
     strides[place] = shape[place] > 1 ? tensor->strides[map->dimensions[place]] * tensor->element_bytes : 16;
+    box[place] = map->box[place] * steps[place];
   }
   // The unsigned types of 1, 2 and 4 bytes are numbered 0 to 2, and the swizzles of 32, 64 and 128 bytes 1 to 3.
-  const int type = __builtin_ctz(tensor->element_bytes),
-            swizzle = __builtin_ctz(map->box[0] * tensor->element_bytes) - 4;
-  return tw_cu.cuTensorMapEncodeTiled(encoded, type, tensor->rank, tensor->data, shape, strides + 1, map->box,
-                                      every_element, 0, swizzle, CU_L2_PROMOTION_128, 0);
+  const int type = __builtin_ctz(tensor->element_bytes), swizzle = __builtin_ctz(box[0] * tensor->element_bytes) - 4;
+  return tw_cu.cuTensorMapEncodeTiled(encoded, type, tensor->rank, tensor->data, shape, strides + 1, box, steps, 0,
+                                      swizzle, CU_L2_PROMOTION_128, 0);
 }
 
 static int64_t resident_clusters(const session* s, const tw_cuda_kernel* kernel) {
@@ -126,17 +159,24 @@ static int64_t clusters_to_start(const session* s, const tw_cuda_kernel* kernel,
   return kernel->run == 1 || 10 * instances >= 9 * round * divide_up(instances, round) ? least(all, resident) : all;
 }
 
-static int run(const session* s, const tw_cuda_kernel* kernel, const tw_tensor* operands, int64_t clusters,
-               int32_t parts, const int64_t* part_strides) {
-  void* _Atomic* function = &s->module->functions[kernel - s->module->image->kernels];
+// Gives the kernel's function, and how many of its blocks fit on a multiprocessor.
+static int find_function(const session* s, const tw_cuda_kernel* kernel, void** function, int* resident) {
+  const ptrdiff_t place = kernel - s->module->image->kernels;
+  if ((*function = s->module->functions[place].handle)) return *resident = s->module->functions[place].resident, 0;
+  int result = tw_cu.cuModuleGetFunction(function, s->module->handle, kernel->name);
+  if (!result) result = tw_cu.cuFuncSetAttribute(*function, CU_MAX_DYNAMIC_SHARED_BYTES, kernel->shared_bytes);
+  if (!result && !(*resident = kernel->resident))
+    result =
+        tw_cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(resident, *function, kernel->threads, kernel->shared_bytes);
+  if (result) return result;
+  s->module->functions[place].resident = *resident;
+  s->module->functions[place].handle = *function;
+  return 0;
+}
+
+static int run(const session* s, const tw_cuda_kernel* kernel, void* function, const tw_tensor* operands,
+               int64_t clusters, int32_t parts, const int64_t* part_strides) {
   int result = 0, count = 0, map_count = 0;
-  if (!*function) {
-    void* found;
-    result = tw_cu.cuModuleGetFunction(&found, s->module->handle, kernel->name);
-    if (!result) result = tw_cu.cuFuncSetAttribute(found, CU_MAX_DYNAMIC_SHARED_BYTES, kernel->shared_bytes);
-    if (result) return result;
-    *function = found;
-  }
   for (; kernel->parameters[count].kind != TW_CUDA_END; ++count)
     map_count += kernel->parameters[count].kind == TW_CUDA_MAP;
   const void* arguments[count + 1];
@@ -152,31 +192,56 @@ static int run(const session* s, const tw_cuda_kernel* kernel, const tw_tensor* 
       case TW_CUDA_PART_STRIDE: arguments[place] = &part_strides[index]; break;
       default:
         arguments[place] = &maps[index];
-        result = encode(&maps[index], &kernel->maps[index], &operands[kernel->maps[index].operand]);
+        result = encode(&maps[index], &kernel->maps[index], &operands[kernel->maps[index].operand], s->call);
     }
   }
   const unsigned blocks = clusters_to_start(s, kernel, clusters * parts) * kernel->cluster;
   if (result) return result;
-  return tw_cu.cuLaunchKernel(*function, blocks, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes, s->call->stream,
-                              (void**)arguments, NULL);
+  const cu_launch launch = {
+      .blocks = {blocks, 1, 1}, .threads = {kernel->threads, 1, 1}, .shared_bytes = kernel->shared_bytes};
+  return start(s, function, launch, (void**)arguments);
+}
+
+// The elements that a copy of an operand takes in a workspace: none unless it is Exclusive.
+static int64_t part_stride(const session* s, int operand) {
+  return s->program->sum_kernels[operand] ? divide_up(cells_of(&s->call->operands[operand]), 16) * 16 : 0;
+}
+
+static int64_t part_bytes(const session* s) {
+  int64_t bytes = 0;
+  for (int index = 0; index < s->program->operand_count; ++index)
+    bytes += part_stride(s, index) * s->call->operands[index].element_bytes;
+  return bytes;
 }
 
 // Where the order of Exclusive operands would leave the GPU idle, parts of the instances add to copies of their own.
+static int32_t count_parts(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work, int resident) {
+  const int64_t bytes = work.ordered > 1 && work.clusters > 0 ? part_bytes(s) : 0;
+  if (!bytes) return 1;
+  const int64_t room = least(resident, 4) * s->gpu->multiprocessors / (work.clusters * kernel->cluster);
+  const int64_t most = least(least(work.ordered, room), MAX_WORKSPACE_BYTES / bytes);
+  return most > 1 ? divide_up(work.ordered, divide_up(work.ordered, most)) : 1;
+}
+
 static int run_in_parts(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work) {
   const int count = s->program->operand_count;
   const tw_tensor* operands = s->call->operands;
-  int64_t part_strides[count + 1], bytes = 0;
-  for (int index = 0; index < count; ++index) {
-    part_strides[index] = s->program->sum_kernels[index] ? divide_up(cells_of(&operands[index]), 16) * 16 : 0;
-    bytes += part_strides[index] * operands[index].element_bytes;
+  void *function, *workspace;
+  int resident, result = find_function(s, kernel, &function, &resident);
+  if (result) return result;
+  int64_t part_strides[count + 1];
+  for (int index = 0; index < count; ++index) part_strides[index] = part_stride(s, index);
+  const int32_t parts = count_parts(s, kernel, work, resident);
+  void* pool = parts > 1 ? tw_cuda_pool(s->gpu, MAX_WORKSPACE_BYTES) : NULL;
+  if (!pool) {
+    const bool is_overwritten = kernel->fills_parts && work.clusters > 0 && work.ordered > 0;
+    for (int index = 0; index < count && !result && !is_overwritten; ++index)
+      if (part_strides[index]) result = clear(s, &operands[index]);
+    return result || work.clusters <= 0 ? result : run(s, kernel, function, operands, work.clusters, 1, part_strides);
   }
-  const int64_t wanted =
-      (kernel->resident ? kernel->resident : 4) * s->gpu->multiprocessors / (work.clusters * kernel->cluster);
-  const int32_t parts = bytes ? least(least(work.ordered, wanted), MAX_WORKSPACE_BYTES / bytes) : 1;
-  void *pool = parts > 1 ? tw_cuda_pool(s->gpu, MAX_WORKSPACE_BYTES) : NULL, *workspace;
-  if (!pool) return run(s, kernel, operands, work.clusters, 1, part_strides);
 
-  int result = tw_cu.cuMemAllocFromPoolAsync(&workspace, parts * bytes, pool, s->call->stream);
+  const int64_t bytes = part_bytes(s);
+  result = tw_cu.cuMemAllocFromPoolAsync(&workspace, parts * bytes, pool, s->call->stream);
   if (result) return result;
   tw_tensor copies[count];
   char* next = workspace;
@@ -189,15 +254,32 @@ static int run_in_parts(const session* s, const tw_cuda_kernel* kernel, tw_cuda_
     for (int dimension = copy->rank - 1; dimension >= 0; stride *= copy->shape[dimension--])
       copy->strides[dimension] = stride;
   }
-  result = tw_cu.cuMemsetD8Async(workspace, 0, parts * bytes, s->call->stream);
-  if (!result) result = run(s, kernel, copies, work.clusters, parts, part_strides);
+  if (!kernel->fills_parts) result = tw_cu.cuMemsetD8Async(workspace, 0, parts * bytes, s->call->stream);
+  if (!result) result = run(s, kernel, function, copies, work.clusters, parts, part_strides);
+  // Where each part is one instance, a single run of additions keeps the grid's order to the bit.
+  int rows = 1;
+  while (parts < work.ordered && rows < MAX_HELPER_ROWS && rows * PARTS_A_ROW < parts) rows *= 2;
   for (int index = 0; index < count && !result; ++index) {
     int64_t cells = cells_of(&operands[index]);
     void* arguments[] = {(void*)&operands[index], &cells, &copies[index].data, &part_strides[index], (void*)&parts};
-    if (part_strides[index]) result = run_helper(s, s->program->sum_kernels[index], cells, arguments);
+    if (part_strides[index]) result = run_helper(s, s->program->sum_kernels[index], cells, rows, arguments);
   }
   const int freed = tw_cu.cuMemFreeAsync(workspace, s->call->stream);
   return result ? result : freed;
+}
+
+static double cycles(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work) {
+  if (!kernel->resident) return 0;
+  const int32_t parts = count_parts(s, kernel, work, kernel->resident);
+  const double rounds = divide_up(work.clusters * parts, resident_clusters(s, kernel)) * divide_up(work.ordered, parts);
+  const double working = rounds * work.cycles_each_round + work.cycles_once;
+  if (work.ordered <= 1) return working;
+  // A tiling that outruns memory gains little by it, and still pays for its copies.
+  double reading = 0;
+  for (const tw_tensor* each = s->call->operands; each < s->call->operands + s->program->operand_count; ++each)
+    reading += (double)cells_of(each) * each->element_bytes / MEMORY_BYTES_A_CYCLE;
+  const double waiting = reading > working ? 0.9 * (reading - working) : 0;
+  return working + waiting + (parts > 1) * parts * part_bytes(s) / WORKSPACE_BYTES_A_CYCLE;
 }
 
 static const tw_cuda_kernel* choose(const session* s, tw_cuda_work* chosen_work) {
@@ -208,8 +290,7 @@ static const tw_cuda_kernel* choose(const session* s, tw_cuda_work* chosen_work)
     tw_cuda_work work;
     if (chosen && !(chosen->resident && kernel->resident)) break;
     if (!kernel->fits(s->call, &work)) continue;
-    const int64_t rounds = kernel->resident ? divide_up(work.clusters * work.ordered, resident_clusters(s, kernel)) : 0;
-    const double time = rounds * work.cycles_each_round + work.cycles_once;
+    const double time = cycles(s, kernel, work);
     if (!chosen || time < shortest) chosen = kernel, shortest = time, *chosen_work = work;
   }
   return chosen;
@@ -224,54 +305,18 @@ tw_status tw_cuda_launch(tw_cuda_program* program, const tw_call* call) {
     snprintf(call->error, TW_ERROR_SIZE, "%s", program->limit);
     status = TW_BAD_ARGUMENT;
   }
-  if (!status && work.clusters > 0)
-    status = tw_cuda_check(run_in_parts(&s, kernel, work), "launch the kernel", call->error);
+  if (!status) status = tw_cuda_check(run_in_parts(&s, kernel, work), "launch the kernel", call->error);
   tw_cuda_leave(s.is_pushed);
   return status;
-}
-
-static bool is_dense(const tw_tensor* tensor) {
-  int64_t stride = 1;
-  for (int dimension = tensor->rank - 1; dimension >= 0; stride *= tensor->shape[dimension--])
-    if (tensor->strides[dimension] != stride) return false;
-  return true;
 }
 
 tw_status tw_cuda_clear(tw_cuda_program* program, const tw_call* call, const tw_tensor* tensor) {
+  // The launch clears Exclusive operands, if it turns out not to overwrite them.
+  for (int index = 0; index < program->operand_count; ++index)
+    if (program->sum_kernels[index] && tensor == &call->operands[index]) return TW_OK;
   session s;
-  int64_t cells = cells_of(tensor);
-  void* arguments[] = {(void*)tensor, &cells};
   tw_status status = begin(&s, program, call);
-  if (!status && cells) {
-    const int result = is_dense(tensor)
-                           ? tw_cu.cuMemsetD8Async(tensor->data, 0, cells * tensor->element_bytes, call->stream)
-                           : run_helper(&s, "tw_clear", cells, arguments);
-    status = tw_cuda_check(result, "clear an output", call->error);
-  }
-  tw_cuda_leave(s.is_pushed);
-  return status;
-}
-
-tw_status tw_cuda_allocate(const tw_call* call, size_t bytes, void** data) {
-  session s;
-  tw_status status = begin(&s, NULL, call);
-  if (!status) status = tw_cuda_check(tw_cu.cuMemAlloc_v2(data, bytes ? bytes : 1), "allocate an output", call->error);
-  tw_cuda_leave(s.is_pushed);
-  return status;
-}
-
-void tw_cuda_release(tw_device device, void* data) {
-  session s;
-  char error[TW_ERROR_SIZE];
-  const tw_call call = {.device = device, .error = error};
-  if (begin(&s, NULL, &call) == TW_OK) tw_cu.cuMemFree_v2(data);
-  tw_cuda_leave(s.is_pushed);
-}
-
-tw_status tw_cuda_synchronize(const tw_call* call) {
-  session s;
-  tw_status status = begin(&s, NULL, call);
-  if (!status) status = tw_cuda_check(tw_cu.cuStreamSynchronize(call->stream), "finish the kernel", call->error);
+  if (!status) status = tw_cuda_check(clear(&s, tensor), "clear an output", call->error);
   tw_cuda_leave(s.is_pushed);
   return status;
 }

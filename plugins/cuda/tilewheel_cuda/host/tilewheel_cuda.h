@@ -26,6 +26,7 @@ typedef struct {
 typedef struct {
   int operand, dimensions[TW_CUDA_MAX_MAP_RANK];
   uint32_t box[TW_CUDA_MAX_MAP_RANK];
+  void (*steps)(const tw_call* call, uint32_t* steps);  // NULL, or sets those between a box's elements that are not 1
 } tw_cuda_map;
 
 typedef struct {
@@ -42,6 +43,7 @@ typedef struct {
   int threads, shared_bytes, cluster;
   int resident;  // blocks on a multiprocessor. The first kernel that fits is taken, or the quickest if it states this
   int run;       // if blocks can be persistent, how many instances each takes at a time; else 0
+  bool fills_parts;  // whether a workspace needs no clearing
 } tw_cuda_kernel;
 
 typedef struct {
@@ -64,8 +66,5 @@ typedef struct {
 tw_status tw_cuda_supports(const tw_cuda_program* program, tw_device device, char* error);
 tw_status tw_cuda_launch(tw_cuda_program* program, const tw_call* call);
 tw_status tw_cuda_clear(tw_cuda_program* program, const tw_call* call, const tw_tensor* tensor);
-tw_status tw_cuda_allocate(const tw_call* call, size_t bytes, void** data);
-void tw_cuda_release(tw_device device, void* data);
-tw_status tw_cuda_synchronize(const tw_call* call);
 
 #endif

@@ -108,3 +108,32 @@ void* tw_cuda_pool(const tw_cuda_gpu* gpu, uint64_t kept_bytes) {
   pthread_mutex_unlock(&lock);
   return found;
 }
+
+static tw_status enter_device(tw_device device, int* is_pushed, char* error) {
+  const tw_cuda_gpu* gpu;
+  const tw_status status = tw_cuda_find_gpu(device, &gpu, error);
+  return status ? status : tw_cuda_enter(gpu, is_pushed, error);
+}
+
+tw_status tw_cuda_allocate(const tw_call* call, size_t bytes, void** data) {
+  int is_pushed = 0;
+  tw_status status = enter_device(call->device, &is_pushed, call->error);
+  if (!status) status = tw_cuda_check(tw_cu.cuMemAlloc_v2(data, bytes ? bytes : 1), "allocate an output", call->error);
+  tw_cuda_leave(is_pushed);
+  return status;
+}
+
+void tw_cuda_release(tw_device device, void* data) {
+  int is_pushed = 0;
+  char error[TW_ERROR_SIZE];
+  if (enter_device(device, &is_pushed, error) == TW_OK) tw_cu.cuMemFree_v2(data);
+  tw_cuda_leave(is_pushed);
+}
+
+tw_status tw_cuda_synchronize(const tw_call* call) {
+  int is_pushed = 0;
+  tw_status status = enter_device(call->device, &is_pushed, call->error);
+  if (!status) status = tw_cuda_check(tw_cu.cuStreamSynchronize(call->stream), "finish the kernel", call->error);
+  tw_cuda_leave(is_pushed);
+  return status;
+}

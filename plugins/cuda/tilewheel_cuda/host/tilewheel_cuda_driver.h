@@ -10,6 +10,7 @@
 enum { CU_OUT_OF_MEMORY = 2 };
 enum { CU_MULTIPROCESSOR_COUNT = 16, CU_CAPABILITY_MAJOR = 75, CU_CAPABILITY_MINOR = 76 };
 enum { CU_MAX_DYNAMIC_SHARED_BYTES = 8, CU_POOL_RELEASE_THRESHOLD = 4, CU_L2_PROMOTION_128 = 2 };
+enum { CU_PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 
 typedef struct {
   int allocation_type, handle_types, location_type, location_id;
@@ -19,6 +20,19 @@ typedef struct {
 typedef struct {
   _Alignas(128) uint64_t opaque[16];
 } cu_tensor_map;
+
+typedef struct {
+  int id;
+  _Alignas(8) int value;
+  unsigned char unused[60];
+} cu_launch_attribute;
+
+typedef struct {
+  unsigned blocks[3], threads[3], shared_bytes;
+  void* stream;
+  const cu_launch_attribute* attributes;
+  unsigned attribute_count;
+} cu_launch;
 
 #define TW_CUDA_DRIVER_CALLS(X)                                                                                       \
   X(cuInit, (unsigned))                                                                                               \
@@ -33,8 +47,8 @@ typedef struct {
   X(cuModuleLoadData, (void**, const void*))                                                                          \
   X(cuModuleGetFunction, (void**, void*, const char*))                                                                \
   X(cuFuncSetAttribute, (void*, int, int))                                                                            \
-  X(cuLaunchKernel,                                                                                                   \
-    (void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**))             \
+  X(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int*, void*, int, size_t))                                          \
+  X(cuLaunchKernelEx, (const cu_launch*, void*, void**, void**))                                                      \
   X(cuMemAlloc_v2, (void**, size_t))                                                                                  \
   X(cuStreamSynchronize, (void*))                                                                                     \
   X(cuMemFree_v2, (void*))                                                                                            \
@@ -74,5 +88,10 @@ void tw_cuda_leave(int is_pushed);
 
 // The pool that workspaces come from, which keeps up to `kept_bytes` between calls. NULL if the GPU has no pools.
 void* tw_cuda_pool(const tw_cuda_gpu* gpu, uint64_t kept_bytes);
+
+// The members of tw_kernel_table that are the same for every program.
+tw_status tw_cuda_allocate(const tw_call* call, size_t bytes, void** data);
+void tw_cuda_release(tw_device device, void* data);
+tw_status tw_cuda_synchronize(const tw_call* call);
 
 #endif

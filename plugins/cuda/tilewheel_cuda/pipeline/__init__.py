@@ -17,9 +17,10 @@ from tilewheel_simt import (
     Machine,
     RegisterUnit,
     Schedule,
+    is_chained,
     prepare,
+    ragged_level,
     schedule,
-    streamed,
     uneven_levels,
 )
 
@@ -27,9 +28,12 @@ from tilewheel_cuda.chips import Chip, Settings, usable_shapes
 from tilewheel_cuda.launches import Launch
 from tilewheel_cuda.pipeline.consumer import Consumer
 from tilewheel_cuda.pipeline.design import Design
+from tilewheel_cuda.pipeline.fma import Fma
 from tilewheel_cuda.pipeline.kernel import print_pipeline
 from tilewheel_cuda.pipeline.overlap import OverlappingConsumer
-from tilewheel_cuda.pipeline.tilings import MMA, WGMMA, Tiling
+from tilewheel_cuda.pipeline.rings import feeding_loads
+from tilewheel_cuda.pipeline.softmax import defer_scales
+from tilewheel_cuda.pipeline.tilings import FMA, MMA, WGMMA, Repertoire, Tiling
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Wgmma
 
 _MOST_STAGES = 8
@@ -39,19 +43,21 @@ _RESERVED_BYTES = 1024
 
 def pipelined_launches(program: ir.Program, machine: Machine, chip: Chip, settings: Settings) -> list[Launch]:
     program, wgmma = prepare(program, machine), Wgmma(usable_shapes(chip, settings, "wgmma"))
-    nodes = list(ir.walk(program))
-    dots = [node for node in nodes if isinstance(node, ir.Dot)]
     machine = replace(machine, units=(wgmma, *machine.units))
-    units = [unit for unit in machine.units if isinstance(unit, RegisterUnit) and any(map(unit.shapes_for, dots))]
-    if not units or any(isinstance(level, ir.Threads) for node in nodes for level in ir.levels(node)):
+    if (repertoire := _repertoire(program, machine, chip, settings)) is None:
         return []
-    is_wgmma = units[0] is wgmma
-    repertoire = WGMMA if is_wgmma else MMA
+    if is_chained(program) and not settings.exact_math:
+        program = defer_scales(program)
     launches: list[Launch] = []
     made = []
-    for case, usual in repertoire.candidates(program):
+    for looped, case, usual in repertoire.candidates(program):
         tiling = settings.applied_to(usual)
-        for chosen in _schedules(streamed(program, case), machine, case, tiling, repertoire.registers, is_wgmma):
+        is_wgmma, units = repertoire is WGMMA and not tiling.by_warps, machine.units[tiling.by_warps :]
+        if repertoire is FMA:
+            units = (Fma(frozenset(map(case.contiguous_axis, feeding_loads(looped)))),)
+        if tiling.by_warps and (tiling != usual or not _is_direct(looped)):
+            continue
+        for chosen in _schedules(looped, replace(machine, units=units), case, tiling, repertoire.registers, is_wgmma):
             cluster = _cluster(chosen, tiling.cluster) if is_wgmma else None
             design = Design(chip.capability >= 90, cluster, tiling.ping_pong and is_wgmma)
             if (key := (case, list(chosen.sizes.values()), bool(cluster), design.ping_pong)) in made:
@@ -62,6 +68,24 @@ def pipelined_launches(program: ir.Program, machine: Machine, chip: Chip, settin
             if launch or design.ping_pong:
                 break
     return launches
+
+
+def _repertoire(program: ir.Program, machine: Machine, chip: Chip, settings: Settings) -> Repertoire | None:
+    """By the best unit that takes any of the dots. None if the program is to have no pipeline."""
+    nodes = list(ir.walk(program))
+    dots = [node for node in nodes if isinstance(node, ir.Dot)]
+    if not dots or any(isinstance(level, ir.Threads) for node in nodes for level in ir.levels(node)):
+        return None
+    if unit := next((unit for unit in machine.units if any(map(unit.shapes_for, dots))), None):
+        return WGMMA if isinstance(unit, Wgmma) else MMA if isinstance(unit, RegisterUnit) else None
+    is_f32 = all(dot.left.dtype is ir.f32 for dot in dots) and _is_direct(program)
+    return FMA if is_f32 and chip.arch == "sm_90a" and settings.matrix != "plain" else None
+
+
+def _is_direct(program: ir.Program) -> bool:
+    """Whether every side of every dot is a load that the producer can make."""
+    loads, dots = feeding_loads(program), [node for node in ir.walk(program) if isinstance(node, ir.Dot)]
+    return all(side in loads for dot in dots for side in (dot.left, dot.right))
 
 
 def _schedules(
@@ -79,7 +103,7 @@ def _schedules(
 def _cluster(chosen: Schedule, blocks: int) -> Cluster | None:
     """Blocks that differ only in their rows can share the other side, if they take the same steps."""
     program, product = chosen.program, next(iter(chosen.products.values()))
-    if not product.rows:
+    if not product.rows or ragged_level(program):
         return None
     axis = product.rows[-1][0]
     if blocks == 1 or ir.tile_levels(program).get(axis) not in program.grid.levels or _has_order(program):

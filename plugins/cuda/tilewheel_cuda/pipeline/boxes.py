@@ -11,7 +11,7 @@ from tilewheel_simt import Bit, Emitter, Facts, Position, SharedTile, bare
 from tilewheel_cuda.instructions import MAX_BOX_RANK
 from tilewheel_cuda.launches import TensorMap
 
-_LONGEST_SIDE_BITS = 8
+_LONGEST_SIDE_BITS, _LONGEST_STEP = 8, 8
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,10 @@ class Boxes:
             index = self.access.indices[dimension]
             form = ir.affine(index)
             assert form
-            terms = [form.offset.text(emitter.scalar)] * bool(form.offset.terms or not form.unit_axis)
-            if axis := form.unit_axis:
-                terms += [emitter.span(axis)[0], emitter.lane(axis, position)]
+            terms = [form.offset.text(emitter.scalar)] * bool(form.offset.terms)
+            for axis, step in form.coefficients.items():
+                first = " + ".join(x for x in (emitter.span(axis)[0], emitter.lane(axis, position)) if x != "0") or "0"
+                terms.append(first if step.constant == 1 else f"({first}) * ({step.text(emitter.scalar)})")
             text = bare(" + ".join(term for term in terms if term != "0") or "0")
             coordinates.append(text if index.dtype is ir.i32 else f"tw_coordinate({text})")
         return ", ".join([f"&{self.map.name}", *coordinates])
@@ -42,11 +43,10 @@ class Boxes:
 def find_boxes(facts: Facts, access: ir.Load | ir.Store, form: SharedTile, name: str, fewest: int = 1) -> Boxes | None:
     """At least `fewest` (1 or 2) boxes that fill `form`, if the copy engine can make the access."""
     memory, found, schedule = access.memory, ir.classify(access), facts.schedule
-    if found.kind is not ir.AccessKind.TENSOR or len(memory.shape) > MAX_BOX_RANK or memory.dtype.bytes > 4:
+    if len(memory.shape) > MAX_BOX_RANK or memory.dtype.bytes > 4 or (walks := _walks(facts, found)) is None:
         return None
-    dimensions = {index.unit_axis: place for place, index in enumerate(found.indices) if index and index.unit_axis}
     axis, contiguous = form.columns[0][0], schedule.case.dimension(memory)
-    if dimensions.get(axis) != contiguous or not isinstance(memory, ir.GlobalOperand):
+    if walks.get(axis) != (contiguous, "1") or not isinstance(memory, ir.GlobalOperand):
         return None
     index, line = found.indices[contiguous], 16 // memory.dtype.bytes
     assert index
@@ -59,12 +59,33 @@ def find_boxes(facts: Facts, access: ir.Load | ir.Store, form: SharedTile, name:
     if len(rows) < 3:  # a box holds whole groups of the 8 rows that are swizzled together
         return None
     sides = {axis: 2 << place for axis, place in (*form.columns, *rows)}
-    order = [dimensions[axis] for axis in sides]
+    order = [walks[side][0] for side in sides]
     order += [place for place in reversed(range(len(memory.shape))) if place not in order]
     operand = schedule.program.operands.index(memory)
     sizes = (*sides.values(), *[1] * (len(order) - len(sides)))
-    conditions = (f"mappable({operand})", *(condition for proof in proofs for condition in proof or ()))
-    return Boxes(access, TensorMap(name, operand, tuple(order), sizes), form.rows[len(rows) :], conditions)
+    conditions = [f"mappable({operand})", *(condition for proof in proofs for condition in proof or ())]
+    steps = tuple(walks[side][1] for side in sides)
+    for step, size in zip(steps, sizes, strict=False):
+        most = min(_LONGEST_STEP, (1 << _LONGEST_SIDE_BITS) // size)
+        if step.isdecimal() and int(step) > most:
+            return None
+        conditions += [] if step.isdecimal() else [f"1 <= {step}", f"{step} <= {most}"]
+    outer = form.rows[len(rows) :]
+    return Boxes(access, TensorMap(name, operand, tuple(order), sizes, steps), outer, tuple(conditions))
+
+
+def _walks(facts: Facts, found: ir.Access) -> dict[ir.Axis, tuple[int, str]] | None:
+    """For each axis, the one dimension along which it moves, and by how much: a positive number or a host's value."""
+    walks: dict[ir.Axis, tuple[int, str]] = {}
+    for place, form in enumerate(found.indices):
+        if form is None or not form.is_linear or len(form.coefficients) > 1:
+            return None
+        for axis, step in form.coefficients.items():
+            is_known = step.constant > 0 if step.constant is not None else all(x in facts.host for x in step.values)
+            if axis in walks or not is_known or sum(len(factors) for _, factors in step.terms) > 1:
+                return None
+            walks[axis] = place, step.text(lambda value: f"(int64_t){facts.host[value]}")
+    return walks
 
 
 def _box_rows(rows: Sequence[Bit], contiguous: ir.Axis) -> tuple[Bit, ...]:

@@ -20,6 +20,7 @@ from tilewheel_simt import (
 from tilewheel_cuda.pipeline.boxes import is_clipped
 from tilewheel_cuda.pipeline.design import Design
 from tilewheel_cuda.pipeline.rings import Copy, Ring, find_rings
+from tilewheel_cuda.pipeline.softmax import shifted_exp
 from tilewheel_cuda.pipeline.stores import LEADER, find_bulk_store, meet_warpgroup
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Wgmma
 
@@ -48,6 +49,8 @@ class Consumer(Emitter):
         self.ring_span = [node for node in self.program.grid.body if not uses.isdisjoint(ir.walk([node]))]
         self.has_rings = False
         """For ping-pong: whether it is this warpgroup's turn at the rings."""
+        self.takes_turns = design.ping_pong
+        """Whether the warpgroups wait for each other's turns, of which the first is warpgroup 0's."""
 
     @property
     def warpgroups(self) -> int:
@@ -81,8 +84,15 @@ class Consumer(Emitter):
                 if node is self.ring_span[-1]:
                     self.hand_over()
 
-    def _take_over(self) -> None:
+    def await_turn(self) -> None:
+        self.takes_turns = True
         self.line(f"tw_meet({_TURN_BARRIERS} + warpgroup, {2 * WARPGROUP});")
+
+    def pass_turn(self) -> None:
+        self.line(f"tw_pass({_TURN_BARRIERS + 1} - warpgroup, {2 * WARPGROUP});")
+
+    def _take_over(self) -> None:
+        self.await_turn()
         for place, ring in enumerate(self.rings):
             self.line(f"{ring.turn} = __shfl_sync(~0u, handed_turns[{2 * place} + warpgroup], 0);")
         self.has_rings = True
@@ -92,7 +102,7 @@ class Consumer(Emitter):
         if self.has_rings:
             for place, ring in enumerate(self.rings):
                 self.line(f"if ({LEADER}) handed_turns[{2 * place + 1} - warpgroup] = {ring.turn};")
-            self.line(f"tw_pass({_TURN_BARRIERS + 1} - warpgroup, {2 * WARPGROUP});")
+            self.pass_turn()
         self.has_rings = False
 
     def release(self, ring: Ring, lag: int = 0) -> None:
@@ -117,7 +127,7 @@ class Consumer(Emitter):
 
     def compute(self, value: ir.Value, layout: Layout) -> Tile:
         if value not in self.copies:
-            return super().compute(value, layout)
+            return (shifted_exp(self, value, layout) if self.loops else None) or super().compute(value, layout)
         ring, copy = self.copies[value]
         return self.read(ring.tile(self, copy), value.name or copy.load.memory.name, value.axes, layout)
 

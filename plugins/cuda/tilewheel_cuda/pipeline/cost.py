@@ -7,6 +7,7 @@ from tilewheel_simt import Product
 
 from tilewheel_cuda.launches import Cost
 from tilewheel_cuda.pipeline.consumer import Consumer
+from tilewheel_cuda.pipeline.fma import Fma
 from tilewheel_cuda.pipeline.wgmma import Wgmma
 
 # What a multiprocessor does in a cycle, with 16-bit sides. The fetched bytes are for when all the others fetch too.
@@ -16,7 +17,6 @@ _STEP_CYCLES, _INSTANCE_CYCLES = 100, 600
 _PING_PONG_SLOWDOWN = 1.09
 """Measured: its smaller tiles move more through shared memory."""
 _UNKNOWN_LENGTH = 4096
-_SLOW_OPERATIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "div", "sqrt")
 
 
 def estimate(consumer: Consumer) -> Cost:
@@ -36,6 +36,10 @@ def estimate(consumer: Consumer) -> Cost:
 
 def _multiplying(product: Product) -> int:
     count = (product.a.dtype.bytes << len(product.rows + product.columns + product.depth)) // 2
+    if isinstance(product.unit, Fma):
+        # A thread reads a vector for every four of its rows and columns at each step of the depth.
+        rows, columns = (1 << len(set(bits) - set(product.layout)) for bits in (product.rows, product.columns))
+        return int(count // 2 // _INSTRUCTIONS * (1 + (rows + columns) / (rows * columns)))
     if not isinstance(product.unit, Wgmma):
         return count // _MMA_PRODUCTS
     # A narrow instruction waits for shared memory, from which it reads 64 rows and its columns.
@@ -57,6 +61,6 @@ def _ending(consumer: Consumer) -> int:
     instructions = 0
     for node in consumer.program.grid.body:
         if isinstance(node, ir.Map | ir.Store):
-            weight = 8 if isinstance(node, ir.Store) or node.op in _SLOW_OPERATIONS else 1
+            weight = 8 if isinstance(node, ir.Store) or ir.OPS[node.op].domain == "float" else 1
             instructions += weight << len(consumer.schedule.bits(ir.union_axes(ir.inputs(node))))
     return instructions // 2 // _INSTRUCTIONS  # about two operations fuse into one instruction

@@ -66,11 +66,12 @@ def print_pipeline(consumer: Consumer, name: str) -> Launch:
         if warpgroups > 1:
             consumer.line(f"tw_take_registers<{(_REGISTERS - spare) // warpgroups}>();")
         declare_shared(consumer)
-        if design.ping_pong:
-            with consumer.when(["warpgroup == 1"]):
-                consumer.has_rings = True
-                consumer.hand_over()
+        opening = consumer.code.place()
         _run_program(consumer, replace(dealing, team="warpgroup" * design.ping_pong))
+        if consumer.takes_turns:
+            with consumer.into(opening), consumer.when(["warpgroup == 1"]):
+                consumer.has_rings = design.ping_pong
+                (consumer.hand_over if design.ping_pong else consumer.pass_turn)()
         if consumer.bulk_stores:
             consumer.line(f"if ({LEADER}) tw_await_stores<0>();")
     if design.cluster:
@@ -80,7 +81,7 @@ def print_pipeline(consumer: Consumer, name: str) -> Launch:
     assert isinstance(dialect, Cuda)
     bounds = f"__launch_bounds__({threads}, {design.resident})" + f" __cluster_dims__({blocks}, 1, 1)" * (blocks > 1)
     maps = [f"const __grid_constant__ tw_tensor_map {each.map.name}" for each in boxes]
-    signature = functools.partial(dialect.signature, bounds=bounds, more=maps)
+    signature = functools.partial(dialect.head, bounds=bounds, more=maps)
     kernel = assemble(consumer, name, offered, threads, design.cluster, signature)
     return Launch(kernel, tuple(each.map for each in boxes), dealing, design.resident, estimate(consumer))
 
@@ -111,3 +112,4 @@ def _set_up_rings(consumer: Consumer) -> None:
                 consumer.line(f"tw_barrier_init({ring.name}empty + i, {readers});")
         consumer.line("tw_publish_barriers();")
     consumer.line("tw_cluster_meet();" if consumer.design.cluster else "__syncthreads();")
+    consumer.line("tw_follow();  // every load comes behind a branch")

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from tilewheel import ir
-from tilewheel_simt import Carries, Tile, dot_chain, enter, repeated, step_count, steps, versions
+from tilewheel_simt import Carries, Product, Tile, dot_chain, enter, repeated, step_count, steps, versions
 
 from tilewheel_cuda.pipeline.consumer import Consumer
 from tilewheel_cuda.pipeline.rings import Ring
-from tilewheel_cuda.pipeline.wgmma import Sides, Wgmma
+from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Sides, Wgmma
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,14 @@ class _Accumulation:
 @dataclass
 class _LateDot:
     """A loop's last dot, whose result is only carried. It starts a step late, just after the next step's `lead`, so
-    that what lies between the two dots runs while the tensor cores work.
+    that what lies between that and `ends_before` runs while the tensor cores work.
     """
 
     dot: ir.Dot
     lead: ir.Dot
     carry: ir.Carry
     unit: Wgmma
+    ends_before: ir.Node
     words: str = ""
     carried: Tile | None = None
     is_owed: bool = False
@@ -48,7 +50,7 @@ class OverlappingConsumer(Consumer):
             self._release_behind(running, 2)
 
     def statement(self, node: ir.Node) -> None:
-        if self.late and node is self.late.dot.addend:
+        if self.late and node is self.late.ends_before:
             self._finish_late(self.late)
         super().statement(node)
 
@@ -70,8 +72,9 @@ class OverlappingConsumer(Consumer):
         if late and node is late.dot:
             assert late.carried and node.addend
             self.stage(node, [(product.b, late.unit.form(self, product, "b"))])
-            self.fill(late.carried, self.tile(node.addend, product.layout), node.axes, product.layout)
             late.unit.pack(self, product, late.words)
+            with self.when(self._changes(late)):
+                self.fill(late.carried, self.tile(node.addend, product.layout), node.axes, product.layout)
         elif isinstance(unit, Wgmma) and node in self.in_flight:
             unit.start(self, product, self.accumulators[node], unit.sides(self, product))
         elif isinstance(unit, Wgmma) and late and late.is_owed and node is late.lead:
@@ -80,8 +83,37 @@ class OverlappingConsumer(Consumer):
             self._start_late(late)
             unit.wait(self, accumulator, sides, pending=1)
             self.bind(node, product.layout, accumulator)
+        elif isinstance(unit, Wgmma) and node in self.accumulators and unit.takes_registers(self, product):
+            self._multiply_in_turn(unit, product)
         else:
             super().dot(node)
+
+    def _multiply_in_turn(self, unit: Wgmma, product: Product) -> None:
+        """Two warpgroups that start together also end together, and then both prepare a side while the cores idle."""
+        accumulator, sides = self.accumulators[product.dot], unit.sides(self, product)
+        is_pair = self.schedule.threads == 2 * WARPGROUP
+        if is_pair:
+            self.await_turn()
+        unit.start(self, product, accumulator, sides)
+        if is_pair:
+            self.pass_turn()
+        unit.wait(self, accumulator, sides)
+
+    def _changes(self, late: _LateDot) -> list[str]:
+        """A carry that is only scaled by rows stays as it is where all those factors are 1, as they mostly are."""
+        addend, layout = late.dot.addend, self.schedule.products[late.dot].layout
+        if not (isinstance(addend, ir.Map) and addend.op == "mul"):
+            return []
+        factor = addend.args[addend.args[0] is late.carry.inside]
+        if factor.axes == addend.axes:
+            return []
+        tile, changes = (
+            self.tile(factor, layout),
+            self.copy("changes", self.constant(False, ir.boolean), (), layout).name,
+        )
+        with self.elements(factor.axes, layout) as at:
+            self.line(f"{changes} |= {tile.at(at)} != 1;")
+        return [f"__any_sync(~0u, {changes})"]
 
     def _only_accumulates(self, loop: ir.Loop, dots: list[ir.Dot]) -> bool:
         held = {dot for carry in loop.carries for dot in dot_chain(self, loop, carry)}
@@ -133,14 +165,16 @@ class OverlappingConsumer(Consumer):
         follows_lead = dot.addend in loop.body[loop.body.index(dots[-2]) :] and not is_held
         has_slots = ring.first_use in (dot, dot.addend) and ring.last_use is dot and ring.stages > 1
         if is_private and follows_lead and has_slots and product.unit.takes_registers(self, product):
-            return _LateDot(dot, dots[-2], carry, product.unit)
+            # After a reduction, which takes about as long as the dot, all the rest can mingle with the side's packing.
+            between = loop.body[loop.body.index(dots[-2]) : loop.body.index(dot.addend) + 1]
+            follow = [after for node, after in itertools.pairwise(between) if isinstance(node, ir.Reduce)]
+            return _LateDot(dot, dots[-2], carry, product.unit, follow[0] if follow else dot.addend)
         return None
 
     def _overlapped_loop(self, loop: ir.Loop, level: ir.Tiles | ir.Range, late: _LateDot) -> None:
         carries, outer = Carries(self, loop), self.late
         # A barrier's wait ends a basic block, which keeps ptxas from moving the dot's end ahead of the work before it.
-        assert late.dot.addend
-        self.copies[self.schedule.products[late.dot].b][0].first_use = late.dot.addend
+        self.copies[self.schedule.products[late.dot].b][0].first_use = late.ends_before
         late.carried = carries.plain[late.carry]
         late.words = late.unit.declare_words(self, self.schedule.products[late.dot])
         self.late = late

@@ -35,6 +35,7 @@ class Producer(Emitter):
         elif isinstance(node, ir.If):
             super().statement(replace(node, merges=()))
         elif isinstance(node, ir.Loop) and isinstance(node.over, ir.Tiles | ir.Range):
+            self.line("#pragma unroll 1")  # it has few registers
             with steps(self, node.over):
                 self.block(node.body)
 

@@ -10,6 +10,7 @@ from tilewheel_simt import Emitter, RegisterUnit, SharedTile, Writer, fills_with
 
 from tilewheel_cuda.pipeline.boxes import Boxes, find_boxes
 from tilewheel_cuda.pipeline.design import Design
+from tilewheel_cuda.pipeline.fma import Fma
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP
 
 
@@ -126,7 +127,7 @@ def _copy(emitter: Emitter, load: ir.Load, design: Design) -> Copy | None:
     readers = frozenset(
         product.dot
         for product in schedule.products.values()
-        if isinstance(product.unit, RegisterUnit)
+        if isinstance(product.unit, RegisterUnit | Fma)
         if (product.a is load and product.unit.form(emitter, product, "a") == form)
         or (product.b is load and product.unit.form(emitter, product, "b") == form)
     )

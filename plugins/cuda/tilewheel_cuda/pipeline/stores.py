@@ -5,7 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilewheel import ir
-from tilewheel_simt import Bit, Emitter, Layout, SharedTile, counted, fused, log2
+from tilewheel_simt import (
+    Bit,
+    Emitter,
+    Layout,
+    Position,
+    SharedTile,
+    Tile,
+    counted,
+    fused,
+    log2,
+    spread,
+    thread_position,
+)
 
 from tilewheel_cuda.pipeline.boxes import Boxes, find_boxes, is_clipped
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP, WARPGROUP_BITS
@@ -51,12 +63,29 @@ class BulkStore:
             buffer = replace(piece, pointer=emitter.shared_pointer("buffer", piece.dtype, address))
             emitter.line(f"if ({LEADER}) tw_await_stores<{buffers - 1}>();")
             meet_warpgroup(emitter)
-            emitter.write(buffer, tile, node.value.axes, layout, at)
+            _write(emitter, buffer, tile, node.value.axes, layout, at)
             emitter.line("tw_async_fence();")
             meet_warpgroup(emitter)
             with emitter.when([LEADER]):
                 emitter.line(f"tw_store_box{len(node.indices)}({buffer.pointer}, {self.boxes.arguments(emitter, at)});")
                 emitter.line("tw_commit_stores();")
+
+
+def _write(
+    emitter: Emitter, shared: SharedTile, tile: Tile, axes: tuple[ir.Axis, ...], layout: Layout, fixed: Position
+) -> None:
+    """A product's result that is stored transposed, in 16 bits, takes stmatrix, not an access for each element."""
+    columns = emitter.schedule.bits([layout[0][0]])[:3] if layout[0] else ()
+    base = {**thread_position(layout), **fixed}
+    others = [bit for bit in emitter.schedule.bits(axes) if bit not in (*base, *columns)]
+    is_transposed = layout[:5] == (*columns[1:], *shared.columns[:3]) and columns[0] in shared.rows
+    if not (is_transposed and tile.dtype.bits == 16 and len(others) >= 2):
+        emitter.write(shared, tile, axes, layout, fixed)
+        return
+    with emitter.each(others[2:], base) as at:
+        words = [emitter.vector(tile, list(spread(word, columns[:1]))) for word in spread(at, others[:2])]
+        row = {**at, **dict.fromkeys(shared.columns[:3], 0), **thread_position((*columns, *others[:2]))}
+        emitter.line(f"tw_store_transposed({shared.pointer} + {shared.offset(row)}, {', '.join(words)});")
 
 
 def find_bulk_store(emitter: Emitter, node: ir.Store, around: tuple[ir.Region, ...]) -> BulkStore | None:

@@ -6,9 +6,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewheel import ir
-from tilewheel_simt import Case, dot_cases, is_chained, streamed
+from tilewheel_simt import (
+    Case,
+    dot_cases,
+    group_levels,
+    host_expressions,
+    is_chained,
+    lift_loop,
+    ragged_level,
+    streamed,
+    tile_batch,
+    turnable_loads,
+)
 
-from tilewheel_cuda.pipeline.rings import feeding_loads
+_BATCH = 8
+_MOST_GROUPS = 512
+"""Every block walks all the groups of a ragged grid."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,8 @@ class Tiling:
     cluster: int = 1
     ping_pong: bool = False
     """Whether each of two warpgroups takes whole tiles, so that one multiplies while the other finishes its last."""
+    by_warps: bool = False
+    """Whether to take mma.sync, for fewer rows than the 64 of wgmma."""
 
 
 @dataclass(frozen=True)
@@ -28,34 +43,57 @@ class Repertoire:
     """For each side that a caller may pass transposed."""
     chained: tuple[Tiling, ...]
     """For programs in which one dot feeds another."""
+    batched: tuple[Tiling, ...]
+    """For programs whose rows can also run along a `range` of the grid. Few are then wasted past a short axis's end."""
     registers: int
     """How many of a thread's may hold results."""
 
-    def candidates(self, program: ir.Program) -> Iterator[tuple[Case, Tiling]]:
-        dots = [node for node in ir.walk(program) if isinstance(node, ir.Dot)]
+    def candidates(self, program: ir.Program) -> Iterator[tuple[ir.Program, Case, Tiling]]:
         for case in dot_cases(program):
-            yield from ((case, tiling) for tiling in (self.chained if is_chained(program) else self.products))
-            # `a @ b.T` is as usual a call as `a @ b`.
-            for load in feeding_loads(streamed(program, case)) if len(dots) == 1 else ():
-                is_matrix = (
-                    len(load.indices) <= 3 and len(load.axes) == 2 and all(index.axes for index in load.indices[-2:])
-                )
-                if is_matrix and load.dtype.bits == 16 and ir.classify(load).kind is ir.AccessKind.TENSOR:
-                    turned = replace(case, transposed=frozenset([load.memory]))
-                    yield from ((turned, tiling) for tiling in self.transposed)
+            looped = streamed(program, case)
+            usual = self.chained if is_chained(program) else self.products
+            if ragged_level(lifted := lift_loop(looped, ragged=True)) and (groups := _most_groups(lifted)):
+                yield looped, replace(case, conditions=(f"{_MOST_GROUPS + 1} <= {groups}",)), usual[len(usual) // 2]
+                looped, case = lifted, replace(case, conditions=(f"{groups} <= {_MOST_GROUPS}",))
+            elif batched := tile_batch(looped, _BATCH):
+                yield from ((batched, case, tiling) for tiling in self.batched * (not is_chained(program)))
+            yield from ((looped, case, tiling) for tiling in usual)
+            for load in turnable_loads(looped):
+                yield from ((looped, replace(case, transposed=frozenset([load.memory])), x) for x in self.transposed)
+
+
+def _most_groups(program: ir.Program) -> str | None:
+    """A host's expression for at least the number of groups."""
+    host, factors = host_expressions(program), []
+    for level in group_levels(program):
+        if not all(bound in host for bound in ir.bounds(level)):
+            return None
+        step = host[level.step] if isinstance(level, ir.Range) else level.axis.size or 64
+        factors.append(f"steps({host[level.start]}, {host[level.stop]}, {step})")
+    return " * ".join(factors) or "1"
 
 
 _WIDE, _SMALL, _THIN = Tiling(128, 256, cluster=2), Tiling(64, 128), Tiling(64, 32, depth=128)
-_PING_PONG = Tiling(128, 128, cluster=2, ping_pong=True)
+_TALL, _PING_PONG = Tiling(256, 128, cluster=2), Tiling(128, 128, cluster=2, ping_pong=True)
+_FEW_ROWS = Tiling(16, 32, depth=256, by_warps=True)
 WGMMA = Repertoire(
-    products=(_WIDE, Tiling(256, 128, cluster=2), _PING_PONG, Tiling(128, 128), Tiling(128, 64), _SMALL, _THIN),
-    transposed=(_WIDE, _SMALL, _THIN),
+    products=(_WIDE, _TALL, _PING_PONG, Tiling(128, 128), Tiling(128, 64), _SMALL, _THIN, _FEW_ROWS),
+    transposed=(_WIDE, _SMALL, _THIN, _FEW_ROWS),
     chained=(Tiling(128, 128), Tiling(64, 128)),
+    batched=(_WIDE, Tiling(128, 128, cluster=2), Tiling(256, 64, cluster=2)),
     registers=176,
 )
 MMA = Repertoire(
     products=(Tiling(128, 128), Tiling(64, 64), Tiling(32, 32, depth=128)),
     transposed=(Tiling(128, 128), Tiling(32, 32, depth=128)),
     chained=(Tiling(128, 64), Tiling(64, 64)),
+    batched=(Tiling(128, 128),),
     registers=112,
+)
+FMA = Repertoire(
+    products=(Tiling(128, 128), Tiling(64, 64)),
+    transposed=(Tiling(128, 128),),
+    chained=(),
+    batched=(),
+    registers=128,
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewheel import ir
 from tilewheel.backend import MatrixShape
-from tilewheel_simt import Bit, Emitter, Layout, Product, SharedTile, Tile, bare, gather, log2, thread_position
+from tilewheel_simt import Bit, Emitter, Layout, Product, SharedTile, Tile, bare, gather, log2, spread, thread_position
 
 from tilewheel_cuda.instructions import function
 from tilewheel_cuda.units import Mma
@@ -67,10 +67,15 @@ class Wgmma(Mma):
 
     def pack(self, emitter: Emitter, product: Product, words: str) -> None:
         arrangement, layout = self.arranged("a", product)
-        tile = emitter.masked(product.a, layout, product.dot.over)
+        source = ir.without_exact_casts(product.a)
+        is_widened = source.dtype is ir.i8 and product.a.dtype.bits == 16
+        tile = emitter.masked(source if is_widened else product.a, layout, product.dot.over)
         with emitter.each(_own_depth(product) + _own_rows(product), thread_position(layout)) as at:
             first = gather([0, 0, *(at[bit] for bit in _own_depth(product) + _own_rows(product))])
-            for place, word in enumerate(self.words(emitter, tile, arrangement, at)):
+            pair, four = arrangement.registers[:1], arrangement.registers[1:]
+            pairs = (emitter.vector(tile, list(spread(start, pair))) for start in spread(at, four))
+            widened = (f"tw_i8_pair_to_{product.a.dtype}({bare(each)})" for each in pairs)
+            for place, word in enumerate(widened if is_widened else self.words(emitter, tile, arrangement, at)):
                 emitter.assign(f"{words}[{first} + {place}]", word)
 
     def sides(self, emitter: Emitter, product: Product) -> Sides:

@@ -1,0 +1,118 @@
+"""The addresses that an access touches, and the conditions under which it does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tilewheel import ir
+
+from tilewheel_simt.dialect import Space
+from tilewheel_simt.facts import runs_along
+from tilewheel_simt.layout import THREAD, Bit, Layout, Position, owner_conditions, spread, thread_position
+from tilewheel_simt.scheduling import Access
+
+if TYPE_CHECKING:
+    from tilewheel_simt.emitter import Emitter
+
+
+def stride_name(names: ir.Names, memory: ir.Memory, dimension: int | None) -> str:
+    """For None, the stride between the parts of an `Exclusive` operand."""
+    return f"{names.of(memory).removesuffix('_')}_{'part' if dimension is None else f'stride{dimension}'}"
+
+
+class Cells:
+    """The cells that one access touches in one layout, a vector at a time."""
+
+    def __init__(self, emitter: Emitter, access: Access, layout: Layout, vectorise: bool = True) -> None:
+        self.emitter, self.access, self.layout = emitter, access, layout
+        self.memory = memory = access.memory
+        self.space = Space.SHARED if isinstance(memory, ir.Shared) else Space.GLOBAL
+        axes = ir.union_axes(access.indices)
+        registers = emitter.registers(axes, layout)
+        self.vector: tuple[Bit, ...] = ()
+        self.is_loose = False
+        """Whether a vector may be unaligned or partly out of range, so that each has to be tested."""
+        self.unit_dimension: int | None = None
+        """The one whose stride is known to be 1."""
+        if isinstance(memory, ir.GlobalOperand) and access.indices:
+            self._ask_for_contiguity(memory, registers if vectorise else ())
+        self.starts = [bit for bit in registers if bit not in self.vector]
+        self.indices = [emitter.tile(index, layout) for index in access.indices]
+        self.inside = emitter.inside(axes)
+        self.bounds = {
+            dimension: emitter.scalar(extent)
+            for dimension, (index, extent) in enumerate(zip(access.indices, memory.extents, strict=True))
+            if not emitter.facts.is_within(index, extent)
+        }
+
+    def _ask_for_contiguity(self, memory: ir.GlobalOperand, registers: Sequence[Bit]) -> None:
+        """Takes the widest vector for which the host can vouch, or else what the case allows without it."""
+        emitter, case = self.emitter, self.emitter.schedule.case
+        axis, dimension = case.contiguous_axis(self.access), case.dimension(memory)
+        widest = emitter.vector_bits(memory.dtype, emitter.schedule.bits([axis]), registers) if axis else ()
+        for count in range(len(widest), 0, -1) if axis and case.is_aligned else ():
+            assert axis
+            if (proof := emitter.facts.vector(self.access, axis, 1 << count)) is not None:
+                self.vector, self.unit_dimension = widest[:count], dimension
+                emitter.conditions += proof
+                emitter.together = {**emitter.together, **dict.fromkeys(self.vector, 0)}
+                return
+        if case.is_long(axis) or (case.is_aligned and emitter.in_threads and memory.mode is ir.Mode.IN):
+            self.unit_dimension = dimension
+            emitter.conditions += emitter.facts.aligned(memory, 1) or ()
+            if axis and widest and emitter.dialect.address and runs_along(self.access, axis, dimension):
+                self.vector, self.is_loose = widest, True
+
+    def conditions(self, position: Position) -> list[str]:
+        conditions = self.inside(position)
+        for dimension, extent in self.bounds.items():
+            index = self.indices[dimension]
+            unsigned = f"(u{index.dtype.bits})"
+            conditions.append(f"{unsigned}{index.at(position)} < {unsigned}{extent}")
+        return conditions
+
+    def is_whole(self, start: Position) -> list[str]:
+        """The conditions under which a loose vector can move at once."""
+        address, size = self.emitter.dialect.address.format(self.pointer(start)), self.memory.dtype.bytes
+        ends = self.conditions(start) + self.conditions(self.positions(start)[-1])
+        return [*ends, f"{address} % {size << len(self.vector)} == 0"]
+
+    def pointer(self, position: Position) -> str:
+        names, memory = self.emitter.names, self.memory
+        indices = [index.at(position) for index in self.indices]
+        if self.space is Space.SHARED:
+            offset = "0"
+            for index, extent in zip(indices, memory.shape, strict=True):
+                offset = index if offset == "0" else f"({offset} * {extent} + {index})"
+            if tally := self.emitter.tallies.get(memory):
+                return f"{tally} + {offset} * {ir.SUBGROUP_SIZE} + ({THREAD} & {ir.SUBGROUP_SIZE - 1})"
+            return f"{names.of(memory)} + {offset}"
+        terms = [
+            index if dimension == self.unit_dimension else f"{index} * {stride_name(names, memory, dimension)}"
+            for dimension, index in enumerate(indices)
+        ]
+        if memory.mode is ir.Mode.EXCLUSIVE:
+            terms.insert(0, f"part * {stride_name(names, memory, None)}")
+        return " + ".join([names.of(memory), *terms])
+
+    def positions(self, start: Position) -> list[Position]:
+        return list(spread(start, self.vector))
+
+    def element(self, position: Position) -> str:
+        return f"*({self.pointer(position)})"
+
+    def line(self, position: Position, is_const: bool = False) -> str:
+        """The vector, or the element, that starts at `position`."""
+        if not self.vector:
+            return self.element(position)
+        width = 1 << len(self.vector)
+        return self.emitter.as_vector(self.memory.dtype, width, self.space, self.pointer(position), is_const)
+
+    @property
+    def base(self) -> Position:
+        return {**thread_position(self.layout), **dict.fromkeys(self.vector, 0)}
+
+    @property
+    def owner(self) -> list[str]:
+        return [] if self.emitter.in_threads else owner_conditions(self.layout)
