@@ -1,8 +1,6 @@
 """The CPU backend against the interpreter, on each instruction set that the host has."""
 
-import ctypes
 import functools
-import mmap
 import os
 import subprocess
 import sys
@@ -11,57 +9,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tilewheel as tw
-from tilewheel import Out, f32, kernel
 from tilewheel.testing import CASES, Data, check, example_cases
 
 EXAMPLES = example_cases(Path(__file__).parents[3] / "examples/kernels/src/tilewheel_examples/kernels.py")
 ALL_CASES = [*CASES, *EXAMPLES]
 
 
-@kernel
-def one(out: Out[f32[()]]):
-    out[()] = 1
-
-
-def require(target):
-    try:
-        assert tw.compile(one, target)() == 1
-    except (tw.ConfigError, RuntimeError, ValueError) as error:
-        if not any(words in str(error) for words in ("has no architecture", "and this processor runs")):
-            raise
-        pytest.skip(f"needs other hardware: {error}")
-    return target
-
-
-def between_guard_pages(array, at_end):
-    """A copy with the same strides, which starts or ends at memory that may not be touched."""
-    if not isinstance(array, np.ndarray) or array.size == 0:
-        return array
-    (low, high), page = np.lib.array_utils.byte_bounds(array), mmap.PAGESIZE
-    size = -((low - high) // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for guard in (0, page + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard), ctypes.c_size_t(page), 0) == 0
-    start = page + (size - (high - low)) * at_end + array.ctypes.data - low
-    copy = np.ndarray(array.shape, array.dtype, memory, start, array.strides)
-    copy[...] = array
-    return copy
-
-
-def call_between_guard_pages(function, at_end, /, **arguments):
-    return function(**{name: between_guard_pages(value, at_end) for name, value in arguments.items()})
-
-
-@pytest.fixture(scope="module", params=["generic", "avx2", "avx512"])
-def target(request):
-    return require(f"cpu:{request.param}")
+def call_with(place, function, /, **arguments):
+    return function(**{name: place(value) for name, value in arguments.items()})
 
 
 @pytest.mark.parametrize("case", ALL_CASES, ids=str)
-def test_matches_the_interpreter_and_stays_inside_its_arrays(case, target):
+def test_matches_the_interpreter_and_stays_inside_its_arrays(case, target, between_guard_pages):
     compiled = tw.compile(case.kernel, target)
     for at_end in (True, False):
-        check(case, functools.partial(call_between_guard_pages, compiled, at_end))
+        check(case, functools.partial(call_with, functools.partial(between_guard_pages, at_end=at_end), compiled))
 
 
 @pytest.mark.parametrize(
@@ -72,8 +34,8 @@ def test_tile_sizes_do_not_matter(case):
 
 
 @pytest.mark.parametrize("case", [case for case in EXAMPLES if "bf16" in case.name and "matmul" in case.name], ids=str)
-def test_the_path_for_bf16_dot_instructions(case):
-    check(case, tw.compile(case.kernel, require("cpu:avx512"), options={"emulate_bf16_dot": True}))
+def test_the_path_for_bf16_dot_instructions(case, avx512):
+    check(case, tw.compile(case.kernel, avx512, options={"emulate_bf16_dot": True}))
 
 
 @pytest.mark.parametrize("dtype", [tw.f32, tw.bf16])

@@ -23,12 +23,13 @@ def _runtime() -> Mapping[str, str]:
 
 def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions) -> NativeArtifact:
     runtime = _runtime()
-    sources = [Source(name, runtime[name], _FLAGS) for name in ("tw_cpu_launch.c", "tw_cpu_lines.c", "tw_cpu_pool.c")]
+    sources = [Source(name, runtime[name], _FLAGS) for name in ("tw_cpu_launch.c", "tw_cpu_pool.c")]
     for isa in target.isas:
         flags = (*_FLAGS, *ISA_FLAGS[isa], f"-DTW_ISA={isa}")
         table = ("-DTW_ALL_ISAS" if len(target.isas) > 1 else "-DTW_ONLY_ISA",) if isa == target.isas[0] else ()
         sources.append(Source(f"{plan.program.symbol}.c", text, (*flags, *table)))
-        if any(nest.crossing for nest in plan.nests()):
+        sources.append(Source("tw_cpu_lines.c", runtime["tw_cpu_lines.c"], flags))
+        if plan.transposes:
             sources.append(Source("tw_cpu_transpose.c", runtime["tw_cpu_transpose.c"], flags))
         kinds = {product.kind for product in plan.products.values()}
         if "pairs" in kinds:

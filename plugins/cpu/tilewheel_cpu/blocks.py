@@ -38,13 +38,14 @@ class Blocks:
         code, sharing = self.code, self.code.plan.sharing
         roots = step.roots if isinstance(step, Nest) else [step]
         written = {root.memory for root in roots if isinstance(root, ir.Store)}
-        is_locked = not written.isdisjoint(sharing.locked)
+        locked = next(iter(written & sharing.locked), None)
+        unless_copied = f"if (!{code.is_copy(locked)}) " if locked and locked in sharing.copied else ""
         if isinstance(step, Node):
             code.note(step.location)
         if not written.isdisjoint(sharing.in_turn):
             code.line("tw_cpu_await_turn(job, instance);")
-        if is_locked:
-            code.line("tw_cpu_lock(&job->lock);")
+        if locked:
+            code.line(f"{unless_copied}tw_cpu_lock(&job->lock);")
         match step:
             case Nest() if step in self._copies:
                 with code.block(f"if (!{self._copies[step]})"):
@@ -59,8 +60,8 @@ class Blocks:
                 self._if(step)
             case _:
                 Position(code).statement(step)
-        if is_locked:
-            code.line("tw_cpu_unlock(&job->lock);")
+        if locked:
+            code.line(f"{unless_copied}tw_cpu_unlock(&job->lock);")
 
     def enter(self, level: ir.Tiles | ir.Range, number: str) -> None:
         """Sets the level's variable for its step with this number."""

@@ -22,6 +22,7 @@ class Code:
             for level in ir.levels(node)
             if isinstance(level, ir.Tiles | ir.Range)
         }
+        self.shapes = {nest.axes for nest in plan.nests()}
         self.lines: list[str] = []
         self.scratch: dict[str, tuple[str, str]] = {}
         """The type and the size in bytes of each array in a thread's scratch."""
@@ -90,6 +91,10 @@ class Code:
 
     def stride(self, memory: ir.Memory, place: int) -> str:
         return f"{self.names.of(memory)}stride{place}"
+
+    def is_copy(self, memory: ir.Memory) -> str:
+        """Whether this thread adds to a copy of the operand."""
+        return f"{self.names.of(memory)}is_copy"
 
     def reserve(self, name: str, c_type: str, factors: Sequence[str]) -> str:
         """Adds an array of the product of `factors` elements to the scratch."""

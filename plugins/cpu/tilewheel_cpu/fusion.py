@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tilewheel import ir
 from tilewheel.ir import Axis, Node, Value
 
-from tilewheel_cpu.layout import Layout, line_along, linear_form
+from tilewheel_cpu.layout import Layout, direct_form, line_along
 from tilewheel_cpu.products import Product
 from tilewheel_cpu.sharing import Sharing
 from tilewheel_cpu.spellings import cost_of
@@ -37,8 +37,7 @@ Step = Nest | Product | Node
 
 
 def index_inputs(index: Value) -> tuple[Value, ...]:
-    """A linear index is printed from its scalars, and its tile is never computed."""
-    form = linear_form(index)
+    form = direct_form(index)
     if form is None:
         return (index,)
     return tuple(value for part in (form.offset, *form.coefficients.values()) for value in part.values)

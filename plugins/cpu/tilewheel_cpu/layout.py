@@ -19,17 +19,24 @@ class Line:
 
     place: int
     step: ir.Polynomial
+    repeats: int
+    """How often each element comes, as in `x[k // 2]`."""
 
 
-def linear_form(index: ir.Value) -> ir.Affine | None:
+def direct_form(index: ir.Value) -> ir.Affine | None:
+    """The form of an index that is printed from its scalars, so that its tile is never computed."""
     form = ir.affine(index)
-    return form if form and form.is_linear else None
+    return form if form and form.modulus is None and form.divisor < 1 << 31 else None
 
 
 def line_along(access: Access, axis: Axis) -> Line | None:
     places = [place for place, index in enumerate(access.indices) if axis in index.axes]
-    form = linear_form(access.indices[places[0]]) if len(places) == 1 else None
-    return Line(places[0], form.coefficients[axis]) if form and axis in form.coefficients else None
+    form = direct_form(access.indices[places[0]]) if len(places) == 1 else None
+    if not form or axis not in form.coefficients:
+        return None
+    step = form.coefficients[axis]
+    is_straight = form.divisor == 1 or (isinstance(access, ir.Load) and step.constant == 1)
+    return Line(places[0], step, form.divisor) if is_straight else None
 
 
 class Layout:
@@ -69,7 +76,7 @@ class Layout:
         """For a load that must be transposed, the axis along which it lies in memory."""
         if not isinstance(node, ir.Load) or len(node.axes) < 2 or node.dtype is ir.boolean:
             return None
-        form, last = linear_form(node.indices[-1]), self.sorted(node.axes)[-1]
+        form, last = direct_form(node.indices[-1]), self.sorted(node.axes)[-1]
         axis = form.unit_axis if form else None
         return axis if axis and axis is not last and line_along(node, axis) and line_along(node, last) else None
 

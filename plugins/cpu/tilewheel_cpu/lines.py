@@ -19,7 +19,7 @@ def list_lines(
 ) -> None:
     """Sets `lines`, from `first` on, for each position of `axes`. A line that is not contiguous goes to `spare`."""
     inner, outer = line_along(load, along), line_along(load, axes[-1]) if axes else None
-    is_even = inner and outer and inner.place != outer.place
+    is_even = inner and outer and inner.place != outer.place and outer.repeats == 1
     code.line(f"i64 line = {first};")
     with code.loops(axes[:-1] if is_even else axes):
         position = Position(code)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+
 from tilewheel import ir
 from tilewheel.ir import Value
 
@@ -9,12 +12,14 @@ from tilewheel_cpu import spellings
 from tilewheel_cpu.code import Code, bare
 from tilewheel_cpu.fusion import Nest, computed_inputs
 from tilewheel_cpu.lines import list_lines
-from tilewheel_cpu.prefetching import Fetches
+from tilewheel_cpu.prefetching import Fetches, bypasses_cache, density
 from tilewheel_cpu.scalars import Position
 from tilewheel_cpu.spellings import from_memory, literal, memory_type, operation, to_memory, value_type
 from tilewheel_cpu.sums import RunningReduce
 
 _LONGEST_INLINE_TEXT = 70
+_SHORT_BODY = 24
+"""In instructions. Unrolling a longer one gains little, and takes long to compile."""
 
 
 def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
@@ -27,7 +32,7 @@ def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
         if isinstance(root, ir.Reduce) and not isinstance(root, RunningReduce):
             _start_reduction(code, root, nest)
     if nest.crossing:
-        _print_transposition(code, nest, nest.crossing, fetches)
+        _print_transposition(code, nest, nest.crossing)
     elif nest.is_vector:
         with code.loops(nest.axes[:-1]):
             _Row(code, nest, roots).print(fetches)
@@ -40,19 +45,18 @@ def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
                 code.line(f"*({code.address(root)}) = {position.of(root)};")
 
 
-def _print_transposition(code: Code, nest: Nest, along: ir.Axis, fetches: Fetches | None) -> None:
+def _print_transposition(code: Code, nest: Nest, along: ir.Axis) -> None:
     (load,), across = nest.roots, nest.axes[-1]
     assert isinstance(load, ir.Load)
     lines, spare = (code.names.fresh(f"{load.memory.name}_{part}") for part in ("lines", "spare"))
     code.reserve(lines, "address", [code.size(across)])
     code.reserve(spare, memory_type(load.dtype), [code.size(across), code.size(along)])
-    ahead = f"{fetches.reach} ? {fetches.aheads[load]} : 0" if fetches else "0"
     others = [axis for axis in nest.axes[:-1] if axis is not along]
     with code.block(f"if ({code.stride(load.memory, len(load.indices) - 1)} == 1)"), code.loops(others):
         list_lines(code, load, along, [across], lines, spare)
         tile = f"{code.address(load, [along, across])}, {code.pitch(code.plan.buffers[load], along)}"
         sizes = f"{code.count(across)}, {code.count(along)}, sizeof *{spare}"
-        code.line(f"TRANSPOSE({tile}, {lines}, {sizes}, {ahead});")
+        code.line(f"TRANSPOSE({tile}, {lines}, {sizes});")
     with code.block("else"), code.loops(nest.axes[:-1]):
         _Row(code, nest, nest.roots).print(None)
 
@@ -85,6 +89,8 @@ class _Row:
         self.code = code
         self.roots = roots
         self.axis = nest.axes[-1]
+        self.is_large = not any(set(nest.axes) < set(other) for other in code.shapes)
+        """Whether it is one of the nests that take most of the time."""
         self.at = code.at(self.axis)
         self.position = Position(code)
         self.vectors: dict[Value, str] = {}
@@ -99,18 +105,24 @@ class _Row:
         inputs = [value for root in self.roots for value in computed_inputs(root)]
         self.position.prepare(inputs, without=self.axis)
         inlined = [value for value in fusion.expand(inputs)[0] if self.axis in value.axes]
-        uses = [value for node in inlined for value in computed_inputs(node)] + inputs
-        self.shared = {value for value in uses if value.name or uses.count(value) > 1}
-        if fetches:
-            self._fetch(fetches)
+        uses = Counter([value for node in inlined for value in computed_inputs(node)] + inputs)
+        self.shared = {value for value, count in uses.items() if value.name or count > 1}
+        fetching = self._fetch(fetches) if fetches else []
         for root in self.roots:
             for value in fusion.expand(computed_inputs(root))[0]:
                 if self.axis in value.axes and value not in self.vectors:
                     self._define(value, self._expression(value))
             self._root(root)
-        count = code.count(self.axis)
-        if self.needs_lanes:
-            loop = code.block(f"FOR_VECTORS({self.at}, {count},", "})")
+        count, is_short = code.count(self.axis), sum(map(spellings.cost_of, (*inlined, *self.roots))) <= _SHORT_BODY
+        is_unrolled = is_short and self.is_large and (self.axis.size is None or self.axis.size >= 32)
+        head = f"{'FOR_CHUNKS' if is_unrolled else 'FOR_VECTORS'}({self.at}, {count},"
+        if fetches:
+            with code.block(f"{head} if ({fetches.reach})", "},"):
+                for line in fetching:
+                    code.line(line)
+            loop = code.block("", "})")
+        elif self.needs_lanes:
+            loop = code.block(f"{head} ,", "})")
         else:
             loop = code.block(f"for (i64 {self.at} = 0; {self.at} < {count}; {self.at} += W)")
         with loop:
@@ -187,7 +199,13 @@ class _Row:
         c_type, spare, value = memory_type(dtype), self._spare(store), self._vector(store.value)
         line, row = (code.names.fresh(f"{store.memory.name}_{part}") for part in ("line", "row"))
         code.line(f"const tw_cpu_line {line} = {self.position.line(store, self.axis)};")
-        if store.memory.mode.adds:
+        finish = f"finish_line({line}, {spare});"
+        if bypasses_cache(code.plan, store):
+            bypasses = code.names.fresh("bypasses")
+            code.line(f"const bool {bypasses} = is_too_large_to_cache(job) && is_contiguous({line});")
+            code.line(f"{c_type}* const {row} = {bypasses} ? {spare} : start_line({line}, {spare});")
+            finish = f"{bypasses} ? STREAM_LINE(&{line}, {spare}) : {finish}"
+        elif store.memory.mode.adds:
             code.line(f"{c_type}* const {row} = read_line({line}, {spare}, 0);")
             value = spellings.added(f"load_{c_type}({row} + {self.at}, lanes)", value, dtype, is_vector=True)
         else:
@@ -196,7 +214,7 @@ class _Row:
         stored = code.names.fresh("stored")
         self.body.append(f"const v{c_type} {stored} = {bare(to_memory(value, dtype, is_vector=True))};")
         self.writes.append(f"store_{c_type}({row} + {self.at}, {stored}, lanes);")
-        self.after.append(f"finish_line({line}, {spare});")
+        self.after.append(finish)
         self.needs_lanes = True
 
     def _reduce_along(self, node: ir.Reduce) -> None:
@@ -240,11 +258,15 @@ class _Row:
         ]
         return sums
 
-    def _fetch(self, fetches: Fetches) -> None:
-        code, prefetches = self.code, []
+    def _fetch(self, fetches: Fetches) -> list[str]:
+        """Statements that fetch this pass's part for one span of the row."""
+        code, part = self.code, self.code.names.fresh("part")
+        found = f"part_of({code.count(self.axis)}, {self.at}, {fetches.start}, {fetches.length}, {fetches.reach})"
+        statements = [f"const i64 {part} = {found};"]
         for stream, ahead in fetches.aheads.items():
-            later = code.names.fresh(f"{stream.memory.name}_later")
+            later, step = code.names.fresh(f"{stream.memory.name}_later"), density(stream, self.axis)
             code.line(f"const i64 {later} = {self.position.locate(stream, at_start=[self.axis])[1]} + {ahead};")
-            prefetches.append(f"  PREFETCH({code.names.of(stream.memory)}, {later} + part);")
-        part = f"part_of({code.count(self.axis)}, {self.at}, {fetches.start}, {fetches.length}, {fetches.reach})"
-        self.body += [f"if ({fetches.reach}) {{", f"  const i64 part = {part};", *prefetches, "}"]
+            scale = f" * {step.numerator}" * (step.numerator != 1) + f" / {step.denominator}" * (step.denominator != 1)
+            length = math.ceil(abs(step) * fetches.length)
+            statements.append(f"PREFETCH_SPAN({code.names.of(stream.memory)}, {later} + {part}{scale}, {length});")
+        return statements

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,13 +10,14 @@ from tilewheel import ir
 from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu.accumulations import Accumulation, find_accumulations
+from tilewheel_cpu.exponentials import sweep_exponentials
 from tilewheel_cpu.fusion import Fusion, Nest, Step
 from tilewheel_cpu.layout import Layout
-from tilewheel_cpu.preparing import prepare
+from tilewheel_cpu.preparing import prepare, widen_ranges
 from tilewheel_cpu.products import Product, see_product
 from tilewheel_cpu.sharing import Sharing, find_sharing
 from tilewheel_cpu.sums import RunningReduce, batch_sums, continue_reductions
-from tilewheel_cpu.widening import widen_ranges
+from tilewheel_cpu.unrolling import unroll_short_loops
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +41,17 @@ class Plan:
     """For each block of each region."""
     buffers: dict[Value, Buffer] = field(default_factory=dict)
 
+    @functools.cached_property
+    def transposes(self) -> bool:
+        return any(nest.crossing for nest in self.nests())
+
     def nests(self) -> Iterator[Nest]:
         return (step for arms in self.steps.values() for steps in arms for step in steps if isinstance(step, Nest))
 
 
 def make_plan(program: ir.Program) -> Plan:
-    program = batch_sums(widen_ranges(ir.expand_scaled_dots(program)))
+    for rewrite in (ir.expand_scaled_dots, sweep_exponentials, widen_ranges, unroll_short_loops, batch_sums):
+        program = rewrite(program)
     layout = Layout(program)
     program = prepare(continue_reductions(program, layout), layout)
     sharing = find_sharing(program)

@@ -10,18 +10,20 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from tilewheel import ir
 from tilewheel.ir import Axis, Value
 
 from tilewheel_cpu.code import Code
 from tilewheel_cpu.fusion import Nest, Step, computed_inputs, index_inputs, loop_axes
-from tilewheel_cpu.layout import line_along, linear_form
+from tilewheel_cpu.layout import direct_form, line_along
 from tilewheel_cpu.planning import Plan
 from tilewheel_cpu.spellings import cost_of
 
 Level = ir.Tiles | ir.Range
 Stream = ir.Load | ir.Store
+_LONGEST_STEP = 8
 WHOLE = 1 << 16
 """Parts of a row are counted in these."""
 
@@ -55,7 +57,7 @@ def _passes(plan: Plan, steps: Sequence[Step]) -> dict[tuple[Axis, ...], list[Ne
     passes: dict[tuple[Axis, ...], list[Nest]] = defaultdict(list)
     if not any(isinstance(step, ir.Loop) for step in steps):
         for step in steps:
-            if isinstance(step, Nest) and step.is_vector:
+            if isinstance(step, Nest) and step.is_vector and not step.crossing:
                 passes[step.axes].append(step)
     return {axes: nests for axes, nests in passes.items() if not any(set(axes) < set(other) for other in passes)}
 
@@ -68,27 +70,51 @@ def _streams(plan: Plan, nests: list[Nest], later: Sequence[Step], around: Seque
     """The accesses that cover the tile in rows, move with a level, and have indices that any pass can work out."""
     unknown = {value for step in later if isinstance(step, ir.Node) for value in ir.results(step)}
     unknown |= {root for step in later if isinstance(step, Nest) for root in step.roots if isinstance(root, Value)}
-    streams: dict[tuple[ir.Memory, tuple[Value, ...]], Stream] = {}
+    streams: dict[object, Stream] = {}
     for nest in nests:
         for node in _nodes(plan, nest):
-            # The result of a dot is too large to be worth its room in the cache.
-            if isinstance(node, ir.Load if plan.products else Stream) and not isinstance(node.memory, ir.Shared):
-                line = line_along(node, nest.crossing or nest.axes[-1])
-                is_rows = line and line.place == len(node.indices) - 1 and line.step.constant == 1
+            if isinstance(node, Stream) and _is_worth_fetching(plan, node):
                 is_known = not any(v.axes or v in unknown for index in node.indices for v in index_inputs(index))
-                if is_rows and is_known and len(loop_axes(node)) == len(nest.axes) and any(_movers(node, around)):
-                    streams.setdefault((node.memory, node.indices), node)
-    return list(streams.values())
+                is_whole = len(loop_axes(node)) == len(nest.axes)
+                if is_known and is_whole and density(node, nest.axes[-1]):
+                    streams[_neighbourhood(node)] = node
+    return [stream for stream in streams.values() if any(_movers(stream, around))]
 
 
-def _movers(stream: Stream, around: Sequence[Level]) -> Iterator[tuple[Level, int, ir.Polynomial]]:
-    """The levels that move an index, each with the index's place and its coefficient there."""
+def _is_worth_fetching(plan: Plan, stream: Stream) -> bool:
+    """The result of a dot is too large to be worth its room in the cache."""
+    is_spared = isinstance(stream, ir.Store) and (bool(plan.products) or bypasses_cache(plan, stream))
+    return isinstance(stream.memory, ir.GlobalOperand) and not is_spared
+
+
+def bypasses_cache(plan: Plan, store: ir.Store) -> bool:
+    """A transposed tile's rows are short and far apart, so reading them only to overwrite them costs the most."""
+    return plan.transposes and store.memory.mode is ir.Mode.OUT and len(loop_axes(store)) > 1
+
+
+def density(stream: Stream, axis: Axis) -> Fraction:
+    """The elements of memory that a row passes for each of its own; 0 if it is no run along the last extent."""
+    line = line_along(stream, axis)
+    if not line or line.place != len(stream.indices) - 1 or not 0 < abs(line.step.constant or 0) <= _LONGEST_STEP:
+        return Fraction(0)
+    return Fraction(line.step.constant or 0, line.repeats)
+
+
+def _neighbourhood(stream: Stream) -> object:
+    """What accesses have in common that differ by a fixed shift, as a stencil's do."""
+    forms = [(index, direct_form(index) if index.axes else None) for index in stream.indices]
+    shifted = (form and (*form.coefficients.items(), *form.offset.values, form.divisor) for _, form in forms)
+    return stream.memory, *(key or index for key, (index, _) in zip(shifted, forms, strict=True))
+
+
+def _movers(stream: Stream, around: Sequence[Level]) -> Iterator[tuple[Level, int, ir.Polynomial, int]]:
+    """The levels that move an index, each with the index's place, and its coefficient and divisor there."""
     for level, (place, index) in itertools.product(around, enumerate(stream.indices)):
-        form = linear_form(index)
+        form = direct_form(index)
         if isinstance(level, ir.Range) and index is level.counter:
-            yield level, place, ir.Polynomial.of(1)
+            yield level, place, ir.Polynomial.of(1), 1
         elif isinstance(level, ir.Tiles) and form and level.axis in form.coefficients:
-            yield level, place, form.coefficients[level.axis]
+            yield level, place, form.coefficients[level.axis], form.divisor
 
 
 def _print_moves(code: Code, around: Sequence[Level]) -> dict[Level, str]:
@@ -114,10 +140,10 @@ def _print_moves(code: Code, around: Sequence[Level]) -> dict[Level, str]:
 def _print_aheads(code: Code, streams: list[Stream], around: Sequence[Level]) -> dict[Stream, str]:
     moves, aheads = _print_moves(code, around), {}
     for stream in streams:
-        terms = [
-            f"{moves[level]} * ({code.polynomial(factor)}) * {code.stride(stream.memory, place)}".replace(" * (1)", "")
-            for level, place, factor in _movers(stream, list(moves))
-        ]
+        terms = []
+        for level, place, factor, divisor in _movers(stream, list(moves)):
+            scale = f" * ({code.polynomial(factor)})" * (factor.constant != 1) + f" / {divisor}" * (divisor > 1)
+            terms.append(f"{moves[level]}{scale} * {code.stride(stream.memory, place)}")
         aheads[stream] = code.names.fresh(f"{stream.memory.name}_ahead")
         code.line(f"const i64 {aheads[stream]} = {' + '.join(terms) or 0};")
     return aheads
@@ -127,12 +153,7 @@ def _share_out(code: Code, nests: list[Nest], aheads: dict[Stream, str]) -> dict
     reach, volume = code.names.fresh("reach"), " * ".join(map(code.count, nests[0].axes))
     element_bytes = sum(max(1, stream.memory.dtype.bits // 8) for stream in aheads)
     code.line(f"const i64 {reach} = prefetch_reach(job, {volume} * {element_bytes});")
-    # A nest that transposes fetches its own lines.
-    own = {nest: {s: aheads[s] for s in aheads if s in nest.roots} for nest in nests if nest.crossing}
-    found: dict[Step, Fetches] = {nest: Fetches(mine, reach, 0, WHOLE) for nest, mine in own.items() if mine}
-    rest = {stream: ahead for stream, ahead in aheads.items() if not any(stream in mine for mine in own.values())}
-    costs = {nest: 2 + sum(map(cost_of, _nodes(code.plan, nest))) for nest in nests if rest and not nest.crossing}
-    ends = [WHOLE * done // sum(costs.values()) for done in itertools.accumulate(costs.values())]
-    for nest, (start, stop) in zip(costs, itertools.pairwise([0, *ends]), strict=True):
-        found[nest] = Fetches(rest, reach, start, stop - start)
-    return found
+    costs = [2 + sum(map(cost_of, _nodes(code.plan, nest))) for nest in nests]
+    ends = [WHOLE * done // sum(costs) for done in itertools.accumulate(costs, initial=0)]
+    parts = zip(nests, itertools.pairwise(ends), strict=True)
+    return {nest: Fetches(aheads, reach, start, stop - start) for nest, (start, stop) in parts}

@@ -55,14 +55,40 @@ def _print_memories(code: Code) -> None:
     program = code.plan.program
     for number, operand in enumerate(program.operands):
         c_type, tensor = memory_type(operand.dtype), f"call->operands[{number}]"
-        code.line(f"{'const ' * (operand.mode is ir.Mode.IN)}{c_type}* const {code.names.of(operand)} = {tensor}.data;")
-        for place in range(len(operand.extents)):
-            code.line(f"const i64 {code.stride(operand, place)} = {tensor}.strides[{place}];")
+        data, strides = f"{tensor}.data", [f"{tensor}.strides[{place}]" for place in range(len(operand.extents))]
+        if operand in code.plan.sharing.copied:
+            data, strides = _print_copy(code, operand, data, strides)
+        code.line(f"{'const ' * (operand.mode is ir.Mode.IN)}{c_type}* const {code.names.of(operand)} = {data};")
+        for place, stride in enumerate(strides):
+            code.line(f"const i64 {code.stride(operand, place)} = {stride};")
     for memory in program.shared:
         sizes = [ir.constant(extent) or 0 for extent in memory.extents]
         code.reserve(code.names.of(memory), memory_type(memory.dtype), [str(math.prod(sizes))])
         for place in range(len(sizes)):
             code.line(f"const i64 {code.stride(memory, place)} = {math.prod(sizes[place + 1 :])};")
+
+
+def _cells(code: Code, operand: ir.Memory) -> str:
+    return " * ".join(f"(i64){code.scalar(extent)}" for extent in operand.extents)
+
+
+def _print_copy(code: Code, operand: ir.Memory, data: str, strides: list[str]) -> tuple[str, list[str]]:
+    """Clears this thread's copy of an operand. Returns the start and the strides of whichever is in use."""
+    is_copy, name, cells = code.is_copy(operand), f"{code.names.of(operand)}copy", _cells(code, operand)
+    c_type = memory_type(operand.dtype)
+    code.line(f"const bool {is_copy} = is_worth_a_copy(job, {cells}, stop - first);")
+    code.line(f"{c_type}* const {name} = take(&scratch, sizeof({c_type}) * MOST_COPIED_CELLS);")
+    code.line(f"if ({is_copy}) __builtin_memset({name}, 0, sizeof({c_type}) * {cells});")
+    dense = [*map(code.scalar, operand.extents[1:]), "1"]
+    return f"{is_copy} ? {name} : {data}", [f"{is_copy} ? {a} : {b}" for a, b in zip(dense, strides, strict=True)]
+
+
+def _print_adding_copies(code: Code) -> None:
+    for number, operand in enumerate(code.plan.program.operands):
+        if operand in code.plan.sharing.copied:
+            rank, (rows, columns) = len(operand.extents), ["1", *map(code.scalar, operand.extents)][-2:]
+            arguments = f"job, call->operands[{number}], {rank}, {code.names.of(operand)}, {rows}, {columns}"
+            code.line(f"if ({code.is_copy(operand)}) ADD_COPY({memory_type(operand.dtype)}, {arguments});")
 
 
 def _print_run(code: Code, tiling: Tiling) -> None:
@@ -88,6 +114,7 @@ def _print_run(code: Code, tiling: Tiling) -> None:
             code.line("tw_cpu_pass_turn(job, instance);")
         if numbers:
             code.line(f"(void)({' && '.join(f'rolls_over(&{n}, {n}s)' for n in reversed(numbers.values()))});")
+    _print_adding_copies(code)
     arrays = [f"  {c_type}* const {name} = take(&scratch, {size});" for name, (c_type, size) in code.scratch.items()]
     code.lines[scratch_goes_at:scratch_goes_at] = arrays
 
@@ -100,7 +127,7 @@ def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
     code.line(f"const double cycles = {tiling.cycles()};")
     threads = "tw_cpu_threads_for(cycles)"
     threads = f"minimum_i32({options.threads}, {threads})" if options.threads else threads
-    code.line(f"tw_cpu_job job = {{.run = run, .call = call, .threads = {threads}}};")
+    code.line(f"tw_cpu_job job = {{.run = run, .call = call, .threads = {threads}, .cycles = cycles}};")
     with code.block("const tw_cpu_split levels[] =", "};"):
         for level in sharing.levels:
             if isinstance(level, ir.Range):
@@ -115,7 +142,7 @@ def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
     count = "sizeof levels / sizeof *levels"
     if sharing.must_repeat:
         order = f"{len(sharing.ordered)}, {'true' if sharing.in_turn else 'false'}"
-        code.line(f"tw_cpu_share_repeatably(&job, levels, {count}, {order}, cycles);")
+        code.line(f"tw_cpu_share_repeatably(&job, levels, {count}, {order});")
     else:
         code.line(f"job.instances = tw_cpu_share(levels, {count}, job.threads);")
     sizes = [" * ".join([f"{memory.dtype.bits / 8}", *map(code.scalar, memory.extents)]) for memory in program.operands]
@@ -123,4 +150,7 @@ def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
     code.line(f"job.tile_sizes = (const int64_t[]){{{', '.join(map(code.size, tiling.levels)) or 0}}};")
     for _, size in code.scratch.values():
         code.line(f"job.scratch_bytes += whole_lines({size});")
+    for operand in program.operands:
+        if operand in sharing.copied:
+            code.line(f"job.scratch_bytes += sizeof({memory_type(operand.dtype)}) * MOST_COPIED_CELLS;")
     code.line("return tw_cpu_run(&job);")

@@ -9,7 +9,7 @@ from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu import spellings
 from tilewheel_cpu.code import Code, bare
-from tilewheel_cpu.layout import Access, line_along, linear_form
+from tilewheel_cpu.layout import Access, direct_form, line_along
 from tilewheel_cpu.spellings import from_memory, memory_type, to_memory, value_type
 
 _FETCHING = ("add", "sub", "and", "or", "xor")
@@ -68,9 +68,14 @@ class Position:
 
     def index(self, index: Value, at_start: Sequence[Axis] = ()) -> str:
         """In 64 bits; at the start of the tile along the axes `at_start`."""
-        code, form = self.code, linear_form(index)
+        form = direct_form(index)
         if form is None:
             return f"(i64){self.of(index)}"
+        linear = self._linear(form, at_start)
+        return linear if form.divisor == 1 else f"floordiv_i64({linear}, {form.divisor})"
+
+    def _linear(self, form: ir.Affine, at_start: Sequence[Axis]) -> str:
+        code = self.code
         terms = [code.polynomial(form.offset)] if form.offset.terms or not form.coefficients else []
         for axis, coefficient in form.coefficients.items():
             place = code.start(axis) + ("" if axis in at_start else f" + {code.at(axis)}")
@@ -111,10 +116,13 @@ class Position:
         code, memory, line = self.code, access.memory, line_along(access, axis)
         assert line is not None
         inside, offset = self.locate(access, [line.place, *skipped])
-        first, step = self.index(access.indices[line.place], [axis]), code.polynomial(line.step)
+        form = direct_form(access.indices[line.place])
+        assert form is not None
+        first, step = self._linear(form, [axis]), code.polynomial(line.step)
         extent, stride = code.scalar(memory.extents[line.place]), code.stride(memory, line.place)
         fields = f"(char*){code.names.of(memory)}", offset, inside or "true", first, step, extent, stride
-        return f"LINE({memory_type(memory.dtype)}, {', '.join(fields)}, {code.count(axis)})"
+        repeats = f", .repeats = {line.repeats}" * (line.repeats > 1)
+        return f"LINE({memory_type(memory.dtype)}, {', '.join(fields)}, {code.count(axis)}{repeats})"
 
     def fill_bits(self, load: ir.Load) -> str:
         if load.fill is None:
@@ -136,12 +144,15 @@ class Position:
         is_private = isinstance(memory, ir.Shared)
         if op == "load":
             return cell if is_private else f"ATOMIC_LOAD({dtype}, &{cell})"
-        if op in _FETCHING and dtype.is_integer and not is_private:
-            return f"__atomic_fetch_{op}(&{cell}, {args[0]}, __ATOMIC_RELAXED)"
         update = spellings.operation(combine, dtype, ("old", args[0]), is_vector=False) if combine else args[-1]
         if op == "cas":
             update = f"{spellings.bits_of('old', dtype)} == {spellings.bits_of(args[0], dtype)} ? {update} : old"
-        return f"{'PLAIN' if is_private else 'ATOMIC'}_UPDATE({value_type(dtype)}, &{cell}, {bare(update)})"
+        plain, atomic = (f"{how}_UPDATE({value_type(dtype)}, &{cell}, {bare(update)})" for how in ("PLAIN", "ATOMIC"))
+        if op in _FETCHING and dtype.is_integer:
+            atomic = f"__atomic_fetch_{op}(&{cell}, {args[0]}, __ATOMIC_RELAXED)"
+        if memory in self.code.plan.sharing.copied:
+            return f"({self.code.is_copy(memory)} ? {plain} : {atomic})"
+        return plain if is_private else atomic
 
     def _print(self, node: ir.Print) -> None:
         text, args = node.texts[0].replace("%", "%%"), []

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tilewheel import ir
 
+from tilewheel_cpu.layout import Access
+
 
 @dataclass(frozen=True)
 class Sharing:
@@ -18,6 +20,8 @@ class Sharing:
     """Accumulate operands to which a tile is added under a lock."""
     atomic: frozenset[ir.Memory]
     """Those that atomics touch too, so that `+=` must be one."""
+    copied: frozenset[ir.Memory]
+    """Those of both kinds that are only added to, at scattered cells. If one is small, each thread adds to a copy."""
     must_repeat: bool
     """Whether the bits must not depend on the number of threads."""
 
@@ -42,7 +46,24 @@ def find_sharing(program: ir.Program) -> Sharing:
     at_once = set(program.grid.levels if in_turn else parallel)
     contended = frozenset(memory for memory, levels in apart.items() if not at_once <= set(levels)) - met
     atomic = contended & {node.memory for node in ir.walk(program) if isinstance(node, ir.Atomic)}
-    return Sharing(parallel, ordered, in_turn, contended - atomic, atomic, bool(exclusive))
+    copied = frozenset(memory for memory in contended if _is_tally(program, memory))
+    return Sharing(parallel, ordered, in_turn, contended - atomic, atomic, copied, bool(exclusive))
+
+
+def _is_tally(program: ir.Program, memory: ir.Memory) -> bool:
+    readers, accesses = ir.users(program), [node for node in ir.walk(program) if isinstance(node, Access)]
+    accesses = [node for node in accesses if node.memory is memory]
+    is_blind = all(
+        isinstance(node, ir.Store) or (isinstance(node, ir.Atomic) and node.op == "add" and not readers[node])
+        for node in accesses
+    )
+    is_scattered = any(
+        isinstance(node, ir.Atomic)
+        or not any(index.axes for index in node.indices)
+        or ir.classify(node).kind is not ir.AccessKind.TENSOR
+        for node in accesses
+    )
+    return is_blind and is_scattered and memory.dtype.bits >= 32 and 1 <= len(memory.extents) <= 2
 
 
 def _adds_in_a_loop(program: ir.Program, memories: frozenset[ir.Memory]) -> bool:

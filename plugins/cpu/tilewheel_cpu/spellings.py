@@ -64,7 +64,7 @@ def operation(op: str, dtype: DType, args: Sequence[str], is_vector: bool) -> st
     if op in _OPERATORS:
         return f"({args[0]} {_OPERATORS[op]} {args[1]})"
     if op in _COMPARISONS or op == "isnan":
-        return _truth(f"{args[0]} {_COMPARISONS.get(op, '!=')} {args[-1]}", dtype, is_vector)
+        return _truth(args[0], _COMPARISONS.get(op, "!="), args[-1], dtype, is_vector)
     c_type = value_type(dtype, is_vector)
     return _TEMPLATES[op].format(*args, type=c_type) if op in _TEMPLATES else f"{op}_{c_type}({', '.join(args)})"
 
@@ -74,10 +74,10 @@ def combiner(op: str, dtype: DType) -> str:
     return op.upper() if op in _OPERATORS else f"{op}_{value_type(dtype, True)}"
 
 
-def _truth(comparison: str, dtype: DType, is_vector: bool) -> str:
+def _truth(x: str, comparison: str, y: str, dtype: DType, is_vector: bool) -> str:
     if not is_vector:
-        return f"(-({comparison}))"
-    return f"CONVERT({comparison}, i32)" if dtype.bits == 64 else f"({comparison})"
+        return f"(-({x} {comparison} {y}))"
+    return f"COMPARE_HALVES({dtype}, {x}, {comparison}, {y})" if dtype.bits == 64 else f"({x} {comparison} {y})"
 
 
 def cast(x: str, source: DType, target: DType, is_vector: bool) -> str:
@@ -98,7 +98,7 @@ def cast(x: str, source: DType, target: DType, is_vector: bool) -> str:
             f"from_{source}_{c_type}({x})" if source.is_float else f"widen_{c_type}({x})" if is_vector else f"(i32){x}"
         )
     if target is ir.boolean:
-        return _truth(f"{x} != 0", source, is_vector)
+        return _truth(x, "!=", f"splat_{source}(0)" if is_vector else "0", source, is_vector)
     if target.is_float and target.bits < 32:
         return f"to_{target}_{c_type}({x})" if source is ir.f32 else through(ir.f32)
     if source.is_float and target.is_integer:

@@ -13,11 +13,15 @@ from tilewheel_cpu.code import Code
 from tilewheel_cpu.fusion import loop_axes
 from tilewheel_cpu.layout import line_along
 from tilewheel_cpu.options import CpuOptions
+from tilewheel_cpu.products import Product
 from tilewheel_cpu.spellings import cost_of
 from tilewheel_cpu.sums import Batch, RunningReduce
 
 _GUESSED_STEPS = 256
 """Of a loop whose bounds the launch cannot see."""
+_LONG_RUN, _LARGEST_TILE = 512, 1 << 21
+_THIN_COMPUTED_DEPTH = 512
+"""With few rows, a right side that is computed stays in L1."""
 _LANES = 8
 """A middling vector, for estimates that hold for every instruction set."""
 
@@ -38,7 +42,10 @@ class Role:
 # Tiles without dots stay in L1. An axis that is gathered takes a square, so that whole cache lines are used.
 _VECTOR = Role(4, 4096, 16, 4096, 16, 1024)
 _GATHERED = Role(4, 4096, 16, 64, 16, 64)
-_CROSSED = Role(4, 16384, 16, 128, 16, 128)
+_REDUCED_VECTOR = Role(4, 8192, 16, 8192, 16, 1024)
+# A transposed tile lies in L2, with long runs on both sides.
+_CROSSED_LINES = Role(4, 1 << 16, 16, 128, 16, 128)
+_CROSSED_LENGTH = Role(4, 1 << 16, 16, 512, 16, 128)
 _OUTER = Role(4, 4096, 1, 4096, 1)
 _REDUCED_OUTER = Role(4, 4096, 32, 4096, 1, 32)
 # A batch is counted in its own tiles.
@@ -75,7 +82,8 @@ class Tiling:
             if isinstance(node, ir.Reduce) and not isinstance(node, RunningReduce):
                 roles |= dict.fromkeys(node.over, _REDUCED_OUTER)
         outer = {axis for axes in self._shapes for axis in plan.layout.sorted(axes)[:-1]}
-        roles |= {axis: _VECTOR for axes in self._shapes for axis in axes if axis not in outer}
+        inner = {axis for axes in self._shapes for axis in axes if axis not in outer}
+        roles |= {axis: _REDUCED_VECTOR if axis in roles else _VECTOR for axis in inner}
         for node in nodes:
             if isinstance(node, ir.Load | ir.Store) and len(axes := loop_axes(node)) > 1:
                 last = plan.layout.sorted(axes)[-1]
@@ -84,7 +92,7 @@ class Tiling:
                     roles[last] = _GATHERED
         for node in nodes:
             if isinstance(node, ir.Load) and (along := plan.layout.crossing(node)):
-                roles[along] = roles[plan.layout.sorted(node.axes)[-1]] = _CROSSED
+                roles[along], roles[plan.layout.sorted(node.axes)[-1]] = _CROSSED_LENGTH, _CROSSED_LINES
         return roles
 
     def _dot_roles(self) -> dict[Axis, Role]:
@@ -111,10 +119,14 @@ class Tiling:
             rows = product.left.axes
             if axis in rows[:-1]:
                 return "1"
-            is_sized = all(row.extent is not None or row.size or self.roles[row].order == _ROWS.order for row in rows)
-            if axis in product.right.axes and rows and is_sized and self.roles[axis].order > _ROWS.order:
+            if axis in product.right.axes and self._has_sized_rows(product) and self.roles[axis].order > _ROWS.order:
                 return f"{self._volume(rows)} > 4 ? 64 : {self.roles[axis].granule}"
         return str(self.roles[axis].granule)
+
+    def _has_sized_rows(self, product: Product) -> bool:
+        """Whether it has rows, whose sizes are chosen before those of its columns and its depth."""
+        rows = product.left.axes
+        return bool(rows) and all(r.extent is not None or r.size or self.roles[r].order == _ROWS.order for r in rows)
 
     def smallest(self, axis: Axis) -> str:
         """The size below which splitting a tile among threads starts to cost."""
@@ -152,13 +164,41 @@ class Tiling:
         for product in self.code.plan.products.values():
             if axis in product.left.axes and (rows := [row for row in product.left.axes if row in chosen]):
                 return f"{most} / ({' * '.join(map(self.code.size, rows))})"
+        for product in self.code.plan.products.values():
+            if not product.right.in_place and axis in product.right.value.axes and self._has_sized_rows(product):
+                thin = _THIN_COMPUTED_DEPTH if axis is product.dot.over else role.granule
+                if role.order > _ROWS.order and axis not in product.outer:
+                    return f"({self._volume(product.left.axes)} > 4 ? {self._within_budget(axis, chosen)} : {thin})"
+        if strided := self._strided(axis):
+            return f"({strided} ? {_GATHERED.most // 2} : {self._within_budget(axis, chosen)})"
+        return self._within_budget(axis, chosen)
+
+    def _strided(self, axis: Axis) -> str:
+        """Whether an argument lies across this vector axis, as a column-major one does."""
+        plan, tests = self.code.plan, []
+        for node in ir.walk(plan.program) if self.roles[axis] in (_VECTOR, _REDUCED_VECTOR) else ():
+            if isinstance(node, ir.Load | ir.Store) and isinstance(node.memory, ir.GlobalOperand):
+                line = line_along(node, axis)
+                if line and line.place > 0 and len(ir.union_axes(node.indices)) > 1:
+                    tensor = f"call->operands[{plan.program.operands.index(node.memory)}]"
+                    tests.append(f"lies_across({tensor}, {line.place})")
+        return " || ".join(dict.fromkeys(tests))
+
+    def _within_budget(self, axis: Axis, chosen: Iterable[Axis]) -> str:
+        role, most = self.roles[axis], str(self.roles[axis].most)
         # A dot's own three axes are never one tile.
         shapes = [axes for axes in self._shapes if axis in axes and not self._is_dot(axes)]
         others = dict.fromkeys(tuple(other for other in axes if other in chosen) for axes in shapes)
         wanted = most
         for axes in filter(None, others):
             if not any(set(axes) < set(larger) for larger in others):
-                wanted = f"minimum_i64({wanted}, how_often({role.budget}, {self._volume(axes)}))"
+                fitting = f"how_often({role.budget}, {self._volume(axes)})"
+                if role is _VECTOR:
+                    # Below many whole rows, memory needs long runs more than the tile needs L1.
+                    is_stored = any(set(buffer.axes) > {axis} for buffer in self.code.plan.buffers.values())
+                    run = f"minimum_i64({_LONG_RUN}, how_often({_LARGEST_TILE}, {self._volume(axes)}))"
+                    fitting = f"maximum_i64({fitting}, {run})" if is_stored else most
+                wanted = f"minimum_i64({wanted}, {fitting})"
         return f"maximum_i64({role.least}, {wanted})" if wanted != most else most
 
     def _is_dot(self, axes: tuple[Axis, ...]) -> bool:

@@ -12,6 +12,7 @@ enum { VECTORS = 4, THIN_ROWS = 4, PACKED_BYTES = 512 << 10 };
 enum { VECTORS = 2, THIN_ROWS = 2, PACKED_BYTES = 192 << 10 };
 #endif
 enum { ROWS = 6, UNROLL = 4, PANEL = VECTORS * L, BLOCK_DEPTH = 384, MOST_THIN_ROWS = 4, THIN_DEPTH = 8192, CACHE_LINE = 64 };
+enum { FEW_ROWS = 288 };
 
 INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 INLINE int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
@@ -125,11 +126,6 @@ static void find_rows(const tw_cpu_side* side, window part, const number** rows,
   EACH_ELEMENT(FIND_ROWS)
 }
 
-typedef struct {
-  const char* start;  // NULL ends a list
-  int64_t bytes;
-} range;
-
 // Up to ROWS rows, and the panels that they are multiplied by.
 typedef struct {
   const number* const* rows;
@@ -139,61 +135,79 @@ typedef struct {
   number* result;
   int64_t stride;
   bool accumulates;
-  // What the next strip will read. Fetching a cache line every few steps keeps the queue of misses from filling.
-  range* wanted;
-  int64_t advance;  // the bytes to fetch each time: one cache line or two
+  // Cache lines that are needed next, up to a NULL. Fetching one every few steps keeps the queue of misses from filling.
+  const char* const* wanted;
+  bool is_hurried;  // whether it takes two at a time
 } strip;
 
-INLINE void multiply_strip_of(const int height, const int width, strip* s) {
+// Keeps the compiler from working out every address beforehand, which takes more registers than there are.
+#define OPAQUE(x) __asm__ volatile("" : "+r"(x))
+// GCC would write a sum over a factor that is no longer needed, and then move it back.
+#ifdef __FMA__
+#define KEEP(x) __asm__ volatile("" : : "v"(x))
+#else
+#define KEEP(x) (void)(x)
+#endif
+
+INLINE void multiply_strip_of(const int height, const int width, const int unroll, strip* s) {
   // Rows past the last compute it again.
-#define ROW(i) (width == VECTORS && i < height - 1 ? i : smaller(i, s->count - 1))
+#define IS_THERE(i) ((width == VECTORS && i < height - 1) || i < count)
+#define EACH_SUM(statement)                                          \
+  {                                                                  \
+    vector* row = (vector*)s->result;                                \
+    UNROLLED(i, height) {                                            \
+      if (i > 0 && IS_THERE(i)) row = (vector*)((number*)row + s->stride); \
+      OPAQUE(row);                                                   \
+      UNROLLED(j, width) statement;                                  \
+    }                                                                \
+  }
+  const int64_t count = s->count, lanes = s->lanes, between_lanes = s->between_lanes;
+  const char* const* wanted = s->wanted;
   for (; s->panel_count > 0; --s->panel_count, s->panels += s->between_panels, s->result += PANEL) {
-#define RESULT(i, j) ((vector*)(s->result + ROW(i) * s->stride))[j]
     vector sums[ROWS][VECTORS];
-    UNROLLED(i, height) UNROLLED(j, width) sums[i][j] = s->accumulates ? RESULT(i, j) : splat(0);
+    if (s->accumulates) EACH_SUM(sums[i][j] = row[j]) else UNROLLED(i, height) UNROLLED(j, width) sums[i][j] = splat(0);
     const number* panel = s->panels;
-    const int64_t between_lanes = s->between_lanes;
-#define STEP(k)                                                                 \
-  {                                                                             \
-    vector right[VECTORS];                                                      \
-    UNROLLED(j, width) right[j] = ((const vector*)panel)[j];                    \
-    UNROLLED(i, height) {                                                       \
-      const vector left = splat(rows[i][k]);                                    \
-      UNROLLED(j, width) sums[i][j] = multiply_add(sums[i][j], left, right[j]); \
-    }                                                                           \
-    panel += between_lanes;                                                     \
-  }
     const number* const* starts = s->rows;
-    for (int64_t left = s->segments; left > 0; --left, starts += s->between_segments) {
+    int64_t segments = s->segments;
+    do {
       const number* rows[ROWS];
-      UNROLLED(i, height) rows[i] = starts[ROW(i)] + s->lanes;
-      int64_t k = -s->lanes;
-      while (k <= -UNROLL) {
-        const char* fetched = (const char*)rows[0];
-        int64_t stop = -UNROLL, advance = 0;
-        if (s->wanted->start) {
-          const int64_t times = smaller((s->wanted->bytes + s->advance - 1) >> __builtin_ctzll(s->advance), -k / UNROLL);
-          fetched = s->wanted->start, advance = s->advance / 2, stop = k + (times - 1) * UNROLL;
-          s->wanted->start += times * s->advance, s->wanted->bytes -= times * s->advance;
-          s->wanted += s->wanted->bytes <= 0;
+      UNROLLED(i, height) rows[i] = starts[IS_THERE(i) ? i : count - 1];
+      if (unroll == 1) __builtin_prefetch(starts + 2 * ROWS);
+      int64_t k = 0;
+      do {
+        if (*wanted) {
+          __builtin_prefetch(*wanted++, 0, 2);
+          if (unroll > 1 && s->is_hurried) __builtin_prefetch(*wanted++, 0, 2);
         }
-        for (; k <= stop; k += UNROLL) {
-          UNROLLED(u, UNROLL) {
-            if (u % 2 == 0) __builtin_prefetch(fetched, 0, 2), fetched += advance;
-            STEP(k + u)
+        UNROLLED(u, unroll) {
+          vector right[VECTORS];
+          UNROLLED(j, width) right[j] = ((const vector*)panel)[j];
+          UNROLLED(i, height) {
+            const vector left = splat(rows[i][k + u]);
+            UNROLLED(j, width) sums[i][j] = multiply_add(sums[i][j], left, right[j]);
+            if (width > 1) KEEP(left);
           }
+          UNROLLED(j, width) KEEP(right[j]);
+          panel += between_lanes;
         }
-      }
-      for (; k < 0; ++k) STEP(k)
-    }
-    UNROLLED(i, height) UNROLLED(j, width) RESULT(i, j) = sums[i][j];
+      } while ((k += unroll) < lanes);
+      starts += s->between_segments;
+    } while (--segments);
+    EACH_SUM(row[j] = sums[i][j])
   }
+  s->wanted = wanted;
 }
-static void multiply_two_rows(strip* s) { multiply_strip_of(2, VECTORS, s); }
-static void multiply_four_rows(strip* s) { multiply_strip_of(4, VECTORS, s); }
-static void multiply_six_rows(strip* s) { multiply_strip_of(ROWS, VECTORS, s); }
-static void multiply_half_panel(strip* s) { multiply_strip_of(ROWS, VECTORS / 2, s); }
-static void multiply_one_vector(strip* s) { multiply_strip_of(ROWS, 1, s); }
+
+// With one loop in each function, the compiler keeps every sum in a register of its own.
+#define DEFINE_STRIP(name, height, width)                                                                       \
+  static __attribute__((noinline)) void name##_unrolled(strip* s) { multiply_strip_of(height, width, UNROLL, s); } \
+  static __attribute__((noinline)) void name##_stepwise(strip* s) { multiply_strip_of(height, width, 1, s); }   \
+  static void name(strip* s) { (s->lanes % UNROLL ? name##_stepwise : name##_unrolled)(s); }
+DEFINE_STRIP(multiply_two_rows, 2, VECTORS)
+DEFINE_STRIP(multiply_four_rows, 4, VECTORS)
+DEFINE_STRIP(multiply_six_rows, ROWS, VECTORS)
+DEFINE_STRIP(multiply_half_panel, ROWS, VECTORS / 2)
+DEFINE_STRIP(multiply_one_vector, ROWS, 1)
 
 static void multiply_strip(strip* s, int64_t columns) {
   const int64_t vectors = pieces(columns, L);
@@ -219,27 +233,42 @@ static int64_t stride_in_place(const tw_cpu_dot* dot) {
   return differences ? 0 : stride / sizeof(number);
 }
 
-// Adds a range to the list that ends at `end`, and returns the new end.
-INLINE range* want(range* list, range* end, const void* start, int64_t bytes) {
-  if (end > list && end[-1].start + end[-1].bytes == start) return end[-1].bytes += bytes, end;
-  *end = (range){start, bytes};
-  return end + 1;
+// The cache lines that one strip fetches.
+enum { MOST_WANTED = 1024 };
+typedef struct {
+  const char* lines[MOST_WANTED + POINTERS + 2];
+  int64_t count, most;
+} wish_list;
+
+INLINE void want(wish_list* list, const void* start, int64_t bytes) {
+  const int64_t stop = smaller(list->count + pieces(bytes + (uintptr_t)start % CACHE_LINE, CACHE_LINE), list->most);
+  pointers lines = POINTER_LANES * CACHE_LINE + (uintptr_t)start;
+  for (int64_t i = list->count; i < stop; i += POINTERS, lines += POINTERS * CACHE_LINE) *(pointers*)(list->lines + i) = lines;
+  list->count = stop;
 }
 
-// Lists what the strip of rows from `first` on will read and write.
-INLINE void want_strip(const tw_cpu_dot* dot, window part, int64_t first, range* list) {
+// What the strip of rows from `first` on will read and write.
+INLINE void want_strip(wish_list* list, const tw_cpu_dot* dot, window part, int64_t first) {
   const tw_cpu_side left = segment_of(dot->left, dot->segments - 1, dot->rows, dot->depth);
-  const int64_t stop = smaller(first + ROWS, dot->rows);
-  range* end = list;
-  for (int64_t row = first; left.along_depth && row < stop; ++row)
-    end = want(list, end, element_at(left.lines[row], left.element, part.start), part.depth * bytes_of(left.element));
-  for (int64_t row = first; row < stop; ++row)
-    end = want(list, end, (number*)dot->result + row * dot->stride + part.first, part.count * sizeof(number));
-  end->start = NULL;
+  for (int64_t row = first; row < smaller(first + ROWS, dot->rows); ++row) {
+    if (left.along_depth)
+      want(list, element_at(left.lines[row], left.element, part.start), part.depth * bytes_of(left.element));
+    want(list, (number*)dot->result + row * dot->stride + part.first, part.count * sizeof(number));
+  }
 }
 
-// Multiplies every row by the panels of `part`.
-static void multiply_panels(const tw_cpu_dot* dot, window part, const number* panels, int64_t in_place, number* spare) {
+// The lines of the right side's next window, from `*done` on, up to `stop` and as far as the list has room.
+INLINE void want_right(wish_list* list, const tw_cpu_dot* dot, window next, int64_t* done, int64_t stop) {
+  const tw_cpu_side* side = &dot->right;
+  const int64_t bytes = (side->along_depth ? next.depth : next.count) * bytes_of(side->element);
+  for (; *done < stop && list->count < list->most; ++*done) {
+    const void* line = side->lines[*done + (side->along_depth ? next.first : next.start)];
+    want(list, element_at(line, side->element, side->along_depth ? next.start : next.first), bytes);
+  }
+}
+
+// Multiplies every row by the panels of `part`, and meanwhile fetches the window `next` of the right side.
+static void multiply_panels(const tw_cpu_dot* dot, window part, window next, const number* panels, int64_t in_place, number* spare) {
   enum { GROUP = 16 * ROWS };
   const tw_cpu_side* left = &dot->left;
   // Rows that cross the depth are transposed in groups, so that whole cache lines are used.
@@ -248,13 +277,15 @@ static void multiply_panels(const tw_cpu_dot* dot, window part, const number* pa
   const number* rows[TW_CPU_MOST_SEGMENTS * ROWS];
   // A small product finds its rows in the cache anyway.
   const bool fetches = dot->rows * (dot->columns + dot->depth) * sizeof(number) > PACKED_BYTES;
-  const int64_t wanted_bytes = ROWS * (lanes + part.count) * sizeof(number);
-  const int64_t chances = pieces(part.count, PANEL) * dot->segments * (lanes / UNROLL);
-  range wanted[2 * ROWS + 1] = {{NULL}};
+  const int64_t next_lines = dot->right.along_depth ? next.count : next.depth;
+  const int64_t lines_a_strip = next_lines ? pieces(next_lines, pieces(dot->rows, ROWS)) : 0;
+  int64_t lines_done = 0;
+  wish_list wanted;
+  const int64_t chances = pieces(part.count, PANEL) * dot->segments * (lanes % UNROLL ? lanes : lanes / UNROLL);
+  wanted.most = smaller(MOST_WANTED, 2 * chances);
   strip s = {.segments = dot->segments, .between_segments = is_listed ? dot->rows : ROWS,
              .between_panels = in_place ? PANEL : PANEL * lanes * dot->segments, .between_lanes = in_place ? in_place : PANEL,
-             .lanes = lanes, .stride = dot->stride, .accumulates = dot->accumulates || part.start > 0,
-             .advance = wanted_bytes > chances * CACHE_LINE ? 2 * CACHE_LINE : CACHE_LINE};
+             .lanes = lanes, .stride = dot->stride, .accumulates = dot->accumulates || part.start > 0};
   for (int64_t first = 0; first < dot->rows; first += group) {
     const int64_t count = smaller(group, dot->rows - first);
     for (int64_t segment = 0; !is_listed && segment < dot->segments; ++segment) {
@@ -264,9 +295,14 @@ static void multiply_panels(const tw_cpu_dot* dot, window part, const number* pa
     }
     for (int64_t i = 0; i < count; i += ROWS) {
       s.rows = is_listed ? (const number* const*)left->lines + first : rows + i;
-      s.count = smaller(ROWS, count - i), s.panels = panels, s.wanted = wanted;
+      s.count = smaller(ROWS, count - i), s.panels = panels, s.wanted = wanted.lines;
       s.result = (number*)dot->result + (first + i) * dot->stride + part.first;
-      if (fetches) want_strip(dot, part, first + i + ROWS, wanted);
+      wanted.count = 0;
+      if (fetches) want_strip(&wanted, dot, part, first + i + ROWS);
+      want_right(&wanted, dot, next, &lines_done, smaller(lines_done + lines_a_strip, next_lines));
+      s.is_hurried = wanted.count > chances;
+      wanted.count &= -2;
+      wanted.lines[wanted.count] = NULL;
       multiply_strip(&s, part.count);
     }
   }
@@ -276,19 +312,26 @@ static void multiply_wide(const tw_cpu_dot* dot) {
   const int64_t in_place = stride_in_place(dot), most_depth = BLOCK_DEPTH * STEPS * 4 / sizeof(number);
   const int64_t even_depth = pieces(pieces(dot->depth, pieces(dot->depth, most_depth)), L * STEPS) * L * STEPS;
   const int64_t depth = dot->segments > 1 ? dot->depth : even_depth;
-  const int64_t most_panels = PACKED_BYTES / (dot->segments * pieces(depth, STEPS) * PANEL * sizeof(number));
+  // With few rows, waiting for the right side takes much of the time. Smaller windows leave room to fetch the next one.
+  const bool fetches_right = dot->rows <= FEW_ROWS && dot->segments == 1;
+  const int64_t room = fetches_right ? PACKED_BYTES / 2 : PACKED_BYTES;
+  const int64_t most_panels = room / (dot->segments * pieces(depth, STEPS) * PANEL * sizeof(number));
   const int64_t all_panels = pieces(dot->columns, PANEL);
   const int64_t columns = pieces(all_panels, pieces(all_panels, most_panels)) * PANEL;
   number *panels = (number*)dot->work, *spare = (number*)(dot->work + PACKED_BYTES);
-  for (int64_t first = 0; first < dot->columns; first += columns) {
-    for (int64_t start = 0; start < dot->depth; start += depth) {
-      const window part = {first, smaller(columns, dot->columns - first), start, smaller(depth, dot->depth - start)};
-      const int64_t lanes = pieces(part.depth, STEPS);
-      for (int64_t segment = 0; !in_place && segment < dot->segments; ++segment)
-        pack(segment_of(dot->right, segment, dot->columns, dot->depth), part, panels + segment * lanes * PANEL,
-             dot->segments * lanes);
-      multiply_panels(dot, part, in_place ? (const number*)dot->right.lines[start] + first : panels, in_place, spare);
-    }
+  window part = {0, smaller(columns, dot->columns), 0, smaller(depth, dot->depth)};
+  while (part.count > 0) {
+    window next = {part.first, 0, part.start + depth};
+    if (next.start >= dot->depth) next.first += columns, next.start = 0;
+    if (next.first < dot->columns)
+      next.count = smaller(columns, dot->columns - next.first), next.depth = smaller(depth, dot->depth - next.start);
+    const int64_t lanes = pieces(part.depth, STEPS);
+    for (int64_t segment = 0; !in_place && segment < dot->segments; ++segment)
+      pack(segment_of(dot->right, segment, dot->columns, dot->depth), part, panels + segment * lanes * PANEL,
+           dot->segments * lanes);
+    const number* const right = in_place ? (const number*)dot->right.lines[part.start] + part.first : panels;
+    multiply_panels(dot, part, fetches_right ? next : (window){0}, right, in_place, spare);
+    part = next;
   }
 }
 
@@ -302,6 +345,7 @@ static void multiply_each_segment(const tw_cpu_dot* dot) {
   }
 }
 
+#include "tw_cpu_dot_joining.h"
 #ifndef TW_DOT_pairs
 #include "tw_cpu_dot_thin.h"
 #endif
@@ -317,5 +361,6 @@ void THIS_DOT(const tw_cpu_dot* dot) {
 #else
   if (is_thin || !tw_cpu_has_bf16_dot) return DOT(f32)(dot);
 #endif
-  multiply_wide(dot);
+  tw_cpu_dot joined;
+  multiply_wide(join_segments(dot, &joined) ? &joined : dot);
 }

@@ -22,7 +22,7 @@ typedef struct {
   char* work;  // TW_CPU_DOT_WORK bytes, 64-byte aligned
 } tw_cpu_dot;
 
-#define TW_CPU_DOT_WORK (704 << 10)
+#define TW_CPU_DOT_WORK (832 << 10)
 
 // How many segments of this depth make one pass over the result.
 enum { TW_CPU_MOST_SEGMENTS = 64, TW_CPU_SEGMENTS_DEPTH = 640 };

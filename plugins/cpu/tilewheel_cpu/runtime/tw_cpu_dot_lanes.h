@@ -83,10 +83,6 @@ INLINE vector multiply_add(vector sum, vector x, vector y) {
 #elif defined(TW_DOT_pairs)
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
   return sum;
-#elif defined(__FMA__) && !defined(TW_DOT_i32) && !defined(TW_DOT_f64)
-  // Left to itself, GCC moves the accumulators from register to register.
-  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
-  return sum;
 #else
   return sum + x * y;
 #endif

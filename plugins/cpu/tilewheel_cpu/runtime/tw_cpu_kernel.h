@@ -4,6 +4,7 @@
 
 #include "tw_cpu_dot.h"
 #include "tw_cpu_launch.h"
+#include "tw_cpu_lines.h"
 #include "tw_cpu_math.h"
 
 // The current tile along an axis.
@@ -11,8 +12,6 @@ typedef struct {
   i64 start, count;
   i64 size;  // the most that `count` can be
 } tile;
-
-typedef const void* address;
 
 // Rows of a tile are padded to whole cache lines, so that only accesses to operands need a mask.
 INLINE i64 padded(i64 count) { return (count + 15) & -16; }
@@ -56,31 +55,6 @@ INLINE i64 tile_size(i64 wanted, i64 granule, i64 extent) {
 // How many times `part` goes into `budget`, roughly: a division would be much of a tiny launch.
 INLINE i64 how_often(i64 budget, i64 part) { return part > 1 ? budget >> (64 - __builtin_clzll(part - 1)) : budget; }
 
-#define LINE(T, ...) ((tw_cpu_line){__VA_ARGS__, .bytes = sizeof(T)})
-
-// Where a line's elements are to be read: in place, or else gathered into `spare`.
-INLINE void* read_line(tw_cpu_line line, void* spare, u64 fill) {
-  if (LIKELY(is_contiguous(line))) return line.data + (line.offset + line.first) * line.bytes;
-  const tw_cpu_line escaping = line;
-  tw_cpu_gather(&escaping, spare, fill);
-  return spare;
-}
-
-// Where they are to be written, for `finish_line` to scatter if that is `spare`.
-INLINE void* start_line(tw_cpu_line line, void* spare) {
-  return LIKELY(is_contiguous(line)) ? line.data + (line.offset + line.first) * line.bytes : spare;
-}
-
-INLINE void finish_line(tw_cpu_line line, const void* spare) {
-  if (LIKELY(is_contiguous(line))) return;
-  const tw_cpu_line escaping = line;
-  tw_cpu_scatter(&escaping, spare);
-}
-
-// Sets tile[k * pitch + j] to element k of lines[j], and fetches what lies `ahead` elements past each.
-#define TRANSPOSE JOIN(tw_cpu_transpose, TW_ISA)
-void TRANSPOSE(void* tile, i64 pitch, const address* lines, i64 count, i64 length, int bytes, i64 ahead);
-
 #define clear_rows(start, pitch, rows, columns) \
   for (i64 row = 0; row < (rows); ++row) __builtin_memset((start) + row * (pitch), 0, padded(columns) * sizeof *(start))
 
@@ -101,10 +75,84 @@ INLINE i64 prefetch_reach(const tw_cpu_job* job, i64 tile_bytes) {
   return tile_bytes <= ROOM ? 1 << 16 : ((i64)ROOM << 16) / tile_bytes;
 }
 
+INLINE bool is_too_large_to_cache(const tw_cpu_job* job) { return job->operand_bytes >= 32 << 20; }
+
 // The element to fetch at place `at` of a row, in a pass that covers `length` from `start` on, out of 2^16.
 INLINE i64 part_of(i64 count, i64 at, i64 start, i64 length, i64 reach) {
   return (count * (start * reach >> 16) + at * (length * reach >> 16)) >> 16;
 }
+
+// Runs the body for each vector of `count` elements, with `lanes` set to its length. Before that, `fetch` runs with
+// `span` set to the elements that it should cover.
+#define FOR_VECTORS(j, count, fetch, ...)        \
+  {                                              \
+    i64 j = 0;                                   \
+    REST_OF_VECTORS(j, count, fetch, __VA_ARGS__) \
+  }
+
+// The same for a short body, which is unrolled so that the loop and the fetching cost less.
+#define FOR_CHUNKS(j, count, fetch, ...)                 \
+  {                                                      \
+    i64 j = 0;                                           \
+    for (; j + 4 * W <= (count);) {                      \
+      enum { lanes = W, span = 4 * W };                  \
+      fetch;                                             \
+      UNROLLED_IF_WIDE for (int i = 0; i < 4; ++i, j += W) __VA_ARGS__ \
+    }                                                    \
+    REST_OF_VECTORS(j, count, fetch, __VA_ARGS__)        \
+  }
+
+#define REST_OF_VECTORS(j, count, fetch, ...) \
+  enum { span = W };                          \
+  for (; j + W <= (count); j += W) {          \
+    enum { lanes = W };                       \
+    fetch;                                    \
+    __VA_ARGS__                               \
+  }                                           \
+  if (j < (count)) {                          \
+    const int lanes = (count) & (W - 1);      \
+    fetch;                                    \
+    __VA_ARGS__                               \
+  }
+
+// The baseline build of x86 is a last resort, which is not worth the time to compile it well.
+#if W > 4 || !defined(__x86_64__)
+#define UNROLLED_IF_WIDE _Pragma("GCC unroll 4")
+#else
+#define UNROLLED_IF_WIDE
+#endif
+
+// Hides the lanes past the end of a short tile from a reduction.
+#define LIVE(T, x, identity) (lanes == W ? (x) : where_v##T(LANES < lanes, x, splat_##T(identity)))
+
+// The cache lines of `length` spans, out of 2^16.
+#define PREFETCH_SPAN(data, offset, length)                                     \
+  UNROLLED(line, (int)((span * sizeof *(data) * (length) + (64 << 16) - 1) >> 22)) \
+  PREFETCH((const char*)(data), (offset) * (i64)sizeof *(data) + 64 * line)
+
+// Whether neighbours along an argument's extent are far apart, and those along the extent before it are not.
+INLINE bool lies_across(tw_tensor tensor, int place) {
+  return abs_i64(tensor.strides[place]) >= 16 && abs_i64(tensor.strides[place - 1]) < abs_i64(tensor.strides[place]);
+}
+
+// Clearing a copy of an operand and adding it up must take much less than the instances that add to it.
+enum { MOST_COPIED_CELLS = 1 << 15 };
+INLINE bool is_worth_a_copy(const tw_cpu_job* job, i64 cells, i64 instances) {
+  return cells <= MOST_COPIED_CELLS && 16.0 * cells * job->instances <= job->cycles * instances;
+}
+
+// Other threads may be adding to the operand itself, under the lock or atomically.
+#define ADD_COPY(T, job, tensor, rank, copy, rows, columns)                                              \
+  do {                                                                                                   \
+    tw_cpu_lock(&job->lock);                                                                             \
+    for (i64 row = 0; row < (rows); ++row)                                                               \
+      for (i64 column = 0; column < (columns); ++column) {                                               \
+        const T added = copy[row * (columns) + column];                                                  \
+        T* const to = (T*)tensor.data + row * tensor.strides[0] + column * tensor.strides[rank - 1];     \
+        if (added != 0) ATOMIC_UPDATE(T, to, old + added);                                               \
+      }                                                                                                  \
+    tw_cpu_unlock(&job->lock);                                                                           \
+  } while (0)
 
 // Sets `*cell` to `update`, an expression of `old`, and gives the old value.
 #define ATOMIC_UPDATE(T, cell, update)                                                            \

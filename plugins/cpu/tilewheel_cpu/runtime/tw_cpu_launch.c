@@ -107,11 +107,10 @@ int64_t tw_cpu_share(const tw_cpu_split* levels, int count, int threads) {
   return instances;
 }
 
-void tw_cpu_share_repeatably(tw_cpu_job* job, const tw_cpu_split* levels, int count, int ordered, bool can_take_turns,
-                             double cycles) {
+void tw_cpu_share_repeatably(tw_cpu_job* job, const tw_cpu_split* levels, int count, int ordered, bool can_take_turns) {
   enum { NOMINAL_THREADS = 8, CYCLES_FOR_A_TURN = 20000 };
-  const int sharers = cycles < 1e6 ? 1 : NOMINAL_THREADS;
-  can_take_turns = can_take_turns && cycles >= (double)CYCLES_FOR_A_TURN * instances_of(levels, count);
+  const int sharers = job->cycles < 1e6 ? 1 : NOMINAL_THREADS;
+  can_take_turns = can_take_turns && job->cycles >= (double)CYCLES_FOR_A_TURN * instances_of(levels, count);
   tw_cpu_share(levels, can_take_turns ? count : count - ordered, sharers);
   job->instances = instances_of(levels, count);
   job->chain = instances_of(levels + count - ordered, ordered);
@@ -133,6 +132,8 @@ static void run_instances(void* job, int64_t first, int64_t stop, char* scratch)
   __builtin_ia32_ldmxcsr(control | 0x8000);
   run_pieces(job, first, stop, scratch);
   __builtin_ia32_ldmxcsr(control);
+  // Stores that skip the cache are not ordered by the pool's own release.
+  __builtin_ia32_sfence();
 #else
   run_pieces(job, first, stop, scratch);
 #endif

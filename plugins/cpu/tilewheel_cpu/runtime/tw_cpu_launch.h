@@ -1,4 +1,4 @@
-// What all instruction sets share: choosing one, running instances on threads, and lines that are not contiguous.
+// What all instruction sets share: choosing one, and running instances on threads.
 #ifndef TW_CPU_LAUNCH_H
 #define TW_CPU_LAUNCH_H
 
@@ -26,7 +26,7 @@ struct tw_cpu_job {
   int64_t instances;
   size_t scratch_bytes;  // for each thread, 64-byte aligned
   int threads;
-  double operand_bytes;
+  double cycles, operand_bytes;  // estimates for the whole launch
   int64_t chain;     // if above 1, runs of this many instances add to the same cells of an Exclusive operand, in order
   bool takes_turns;  // whether those run side by side, and wait for their turn to add
   _Alignas(64) int64_t next, turn;
@@ -55,8 +55,7 @@ int tw_cpu_threads_for(double cycles);
 // Evens out and shrinks tiles until `threads` can share them fairly. Returns the number of instances.
 int64_t tw_cpu_share(const tw_cpu_split* levels, int count, int threads);
 // The same for a job whose tile sizes must not depend on its threads. Its last levels, `ordered` of them, are a chain.
-void tw_cpu_share_repeatably(tw_cpu_job* job, const tw_cpu_split* levels, int count, int ordered, bool can_take_turns,
-                             double cycles);
+void tw_cpu_share_repeatably(tw_cpu_job* job, const tw_cpu_split* levels, int count, int ordered, bool can_take_turns);
 tw_status tw_cpu_run(tw_cpu_job* job);
 
 void tw_cpu_await_turn(tw_cpu_job* job, int64_t instance);
@@ -64,25 +63,5 @@ void tw_cpu_pass_turn(tw_cpu_job* job, int64_t instance);
 
 void tw_cpu_lock(int* lock);
 static inline void tw_cpu_unlock(int* lock) { __atomic_store_n(lock, 0, __ATOMIC_RELEASE); }
-
-// `count` elements of an array: at indices first, first + step, ... of an extent whose stride is `stride`.
-typedef struct {
-  char* data;
-  int64_t offset;  // of the other indices, in elements
-  bool inside;     // whether those are in range
-  int64_t first, step, extent, stride, count;
-  int bytes;
-} tw_cpu_line;
-
-static inline __attribute__((always_inline)) bool is_contiguous(tw_cpu_line line) {
-  return line.inside && line.step == 1 && line.stride == 1 && line.first >= 0 && line.first <= line.extent - line.count;
-}
-
-// Copy between a line and contiguous memory. Out of range, reads give the bits of `fill` and writes are dropped.
-void tw_cpu_gather(const tw_cpu_line* line, void* to, uint64_t fill);
-void tw_cpu_scatter(const tw_cpu_line* line, const void* from);
-
-// Sets lines[i] to where the line `along` can be read at place i of `across`: in place, or else in `spare`.
-void tw_cpu_read_lines(const void** lines, const tw_cpu_line* along, const tw_cpu_line* across, void* spare, uint64_t fill);
 
 #endif

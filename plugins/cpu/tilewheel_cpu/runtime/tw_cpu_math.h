@@ -1,4 +1,4 @@
-// Math functions. Those on f32 are vector polynomials, fitted for the least maximum relative error; f64 uses libm.
+// Math functions. Those on f32 are vector polynomials, fitted for the least maximum relative error.
 #ifndef TW_CPU_MATH_H
 #define TW_CPU_MATH_H
 
@@ -125,32 +125,38 @@ INLINE vf32 shifted_sine(vf32 x, f64 turn) {
 INLINE vf32 sin_vf32(vf32 x) { return shifted_sine(x, -0.0); }
 INLINE vf32 cos_vf32(vf32 x) { return where_vf32(x == 0, splat_f32(1), shifted_sine(x, 0.5)); }
 
+#include "tw_cpu_math_f64.h"
+
 #define FROM_LIBM(op, T, suffix)                                \
   INLINE T op##_##T(T x) { return __builtin_##op##suffix(x); }  \
   LANEWISE(op, T, T)
 
 #ifdef __AVX2__
-#define FROM_INSTRUCTION(op, instruction)                   \
+#define DEFINE_EXACT(op, instruction, modes)                  \
   INLINE f32 op##_f32(f32 x) { return __builtin_##op##f(x); } \
-  INLINE vf32 op##_vf32(vf32 x) {                           \
-    __asm__(instruction " %0, %0" : "+v"(x));               \
-    return x;                                               \
-  }
+  INLINE vf32 op##_vf32(vf32 x) {                             \
+    __asm__(instruction "ps " modes "%0, %0" : "+v"(x));      \
+    return x;                                                 \
+  }                                                           \
+  INLINE hf64 op##_hf64(hf64 x) {                             \
+    __asm__(instruction "pd " modes "%0, %0" : "+v"(x));      \
+    return x;                                                 \
+  }                                                           \
+  BY_HALVES(op)
 #else
-#define FROM_INSTRUCTION(op, instruction) FROM_LIBM(op, f32, f)
+#define DEFINE_EXACT(op, instruction, modes) FROM_LIBM(op, f32, f) FROM_LIBM(op, f64, )
 #endif
 #if TW_AVX512
-#define ROUND "vrndscaleps"
+#define ROUND "vrndscale"
 #else
-#define ROUND "vroundps"
+#define ROUND "vround"
 #endif
 
-#define DEFINE_EXACT(op, instruction) FROM_INSTRUCTION(op, instruction) FROM_LIBM(op, f64, )
-DEFINE_EXACT(sqrt, "vsqrtps")
-DEFINE_EXACT(floor, ROUND " $9,")
-DEFINE_EXACT(ceil, ROUND " $10,")
+DEFINE_EXACT(sqrt, "vsqrt", "")
+DEFINE_EXACT(floor, ROUND, "$9,")
+DEFINE_EXACT(ceil, ROUND, "$10,")
 
-#define DEFINE_FITTED(op) IN_ONE_LANE(op, f32, f32) FROM_LIBM(op, f64, )
+#define DEFINE_FITTED(op) IN_ONE_LANE(op, f32, f32) BY_HALVES(op)
 DEFINE_FITTED(exp)
 DEFINE_FITTED(exp2)
 DEFINE_FITTED(expm1)
@@ -158,13 +164,23 @@ DEFINE_FITTED(log)
 DEFINE_FITTED(log2)
 DEFINE_FITTED(log1p)
 DEFINE_FITTED(tanh)
-DEFINE_FITTED(erf)
-DEFINE_FITTED(sin)
-DEFINE_FITTED(cos)
+
+#define DEFINE_FITTED_IN_F32(op) IN_ONE_LANE(op, f32, f32) FROM_LIBM(op, f64, )
+DEFINE_FITTED_IN_F32(erf)
+DEFINE_FITTED_IN_F32(sin)
+DEFINE_FITTED_IN_F32(cos)
 
 INLINE f32 pow_f32(f32 x, f32 y) { return __builtin_powf(x, y); }
 INLINE f64 pow_f64(f64 x, f64 y) { return __builtin_pow(x, y); }
-LANEWISE_2(pow, f32)
 LANEWISE_2(pow, f64)
+
+// A negative base, and an exponent of 0 or inf, have rules of their own, which libm knows.
+static inline __attribute__((unused)) vf32 pow_vf32(vf32 x, vf32 y) {
+  vi32 is_special = ((vi32)x < 0) | ~((abs_vf32(y) > 0) & (abs_vf32(y) < INF));
+  FOLD(is_special, OR);
+  if (LIKELY(!is_special[0])) return CONVERT(exp_vf64(CONVERT(y, f64) * log_vf64(CONVERT(x, f64))), f32);
+  for (int i = 0; i < W; ++i) x[i] = pow_f32(x[i], y[i]);
+  return x;
+}
 
 #endif

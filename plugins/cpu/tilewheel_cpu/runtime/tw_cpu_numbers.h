@@ -157,8 +157,18 @@ INLINE vf32 divide(vf32 x, divisor y) {
 #endif
 DEFINE_EXTREME_VF32(maximum, "vmaxps", >)
 DEFINE_EXTREME_VF32(minimum, "vminps", <)
-LANEWISE_2(maximum, f64)
-LANEWISE_2(minimum, f64)
+
+#define DEFINE_EXTREME_VF64(op, beats)                                                        \
+  INLINE vf64 op##_vf64(vf64 x, vf64 y) {                                                     \
+    halves_f64 a = {x}, b = {y};                                                              \
+    UNROLLED(i, 2) {                                                                          \
+      const hi64 wins = (a.half[i] beats b.half[i]) | (a.half[i] != a.half[i]);               \
+      a.half[i] = (hf64)(((hi64)a.half[i] & wins) | ((hi64)b.half[i] & ~wins));               \
+    }                                                                                         \
+    return a.whole;                                                                           \
+  }
+DEFINE_EXTREME_VF64(maximum, >)
+DEFINE_EXTREME_VF64(minimum, <)
 
 #define DEFINE_INTEGER(T, U, bits, is_signed, suffix)                                                         \
   INLINE T abs_##T(T x) { return is_signed && x < 0 ? -x : x; }                                               \

@@ -1,10 +1,16 @@
-// Built once for each instruction set: loads whose lines cross the vector axis.
+// Built once for each instruction set: loads whose lines cross the vector axis, and the stores beside them.
 #include "tw_cpu_kernel.h"
 
 typedef vi32 vector;
 #define L W
 #define EACH_OF_L EACH_LANE
 #include "tw_cpu_blocks.h"
+
+#ifdef __AVX2__
+#define STREAM "vmovntps"
+#else
+#define STREAM "movntps"
+#endif
 
 // Narrow elements take a lane each.
 INLINE vector read_elements(int bytes, const char* at, i64 count) {
@@ -18,17 +24,14 @@ INLINE void write_elements(int bytes, char* at, vector x) {
   else store_i32((i32*)at, x, W);
 }
 
-INLINE void transpose_lines(const int bytes, char* to, i64 pitch, const address* lines, i64 count, i64 length, i64 ahead) {
+INLINE void transpose_lines(const int bytes, char* to, i64 pitch, const address* lines, i64 count, i64 length) {
   for (i64 j = 0; j < count; j += W) {
     const char* from[W];
     for (int i = 0; i < W; ++i) from[i] = lines[minimum_i64(j + i, count - 1)];
     i64 k = 0;
     for (; k + W <= length; k += W) {
       vector block[W];
-      UNROLLED(i, W) {
-        PREFETCH(from[i], (k + ahead) * bytes);
-        block[i] = read_elements(bytes, from[i] + k * bytes, W);
-      }
+      UNROLLED(i, W) block[i] = read_elements(bytes, from[i] + k * bytes, W);
       transpose(block);
       UNROLLED(i, W) write_elements(bytes, to + ((k + i) * pitch + j) * bytes, block[i]);
     }
@@ -41,15 +44,31 @@ INLINE void transpose_lines(const int bytes, char* to, i64 pitch, const address*
   }
 }
 
-void TRANSPOSE(void* tile, i64 pitch, const address* lines, i64 count, i64 length, int bytes, i64 ahead) {
-  if (bytes == 1) return transpose_lines(1, tile, pitch, lines, count, length, ahead);
-  if (bytes == 2) return transpose_lines(2, tile, pitch, lines, count, length, ahead);
-  if (bytes == 4) return transpose_lines(4, tile, pitch, lines, count, length, ahead);
+void TRANSPOSE(void* tile, i64 pitch, const address* lines, i64 count, i64 length, int bytes) {
+  if (bytes == 1) return transpose_lines(1, tile, pitch, lines, count, length);
+  if (bytes == 2) return transpose_lines(2, tile, pitch, lines, count, length);
+  if (bytes == 4) return transpose_lines(4, tile, pitch, lines, count, length);
   enum { PER_LINE = 8 };
   for (i64 first = 0; first < count; first += PER_LINE) {
     for (i64 k = 0; k < length; ++k) {
-      PREFETCH((const u64*)lines[minimum_i64(first + k % PER_LINE, count - 1)], k + ahead);
       for (i64 j = first; j < minimum_i64(first + PER_LINE, count); ++j) ((u64*)tile)[k * pitch + j] = ((const u64*)lines[j])[k];
     }
   }
+}
+
+void STREAM_LINE(const tw_cpu_line* line, const void* from) {
+  char* const to = start_line(*line, NULL);
+  const i64 bytes = line->count * line->bytes;
+  i64 done = 0;
+#ifdef __x86_64__
+  // Only whole cache lines can skip the cache.
+  done = minimum_i64(bytes, -(uintptr_t)to & 63);
+  if (done) __builtin_memcpy(to, from, done);
+  for (const i64 stop = done + ((bytes - done) & -64); done < stop; done += sizeof(vector)) {
+    vector x;
+    __builtin_memcpy(&x, (const char*)from + done, sizeof x);
+    __asm__ volatile(STREAM " %1, %0" : "=m"(*(vector*)(to + done)) : "x"(x));
+  }
+#endif
+  if (done < bytes) __builtin_memcpy(to + done, (const char*)from + done, bytes - done);
 }

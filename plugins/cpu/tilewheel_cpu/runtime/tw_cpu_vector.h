@@ -104,6 +104,30 @@ DEFINE_TYPE(u64, uint64_t, 64)
 // Narrow floats are held as their bits, in u16 or u8. A boolean is an i32 whose bits are all set or all clear.
 
 #define LANES ((vi32){EACH_LANE(LANE_NUMBER, )})
+// A vector of 64-bit lanes takes two registers. GCC compares such a vector one lane at a time, unless it is split.
+#define DEFINE_HALF(T)                                                  \
+  typedef T h##T __attribute__((vector_size(W * 4)));                   \
+  typedef union {                                                       \
+    v##T whole;                                                         \
+    h##T half[2];                                                       \
+  } halves_##T;
+DEFINE_HALF(f64)
+DEFINE_HALF(i64)
+DEFINE_HALF(u64)
+
+#define LANE_DOUBLED(lane, _) 2 * lane
+#define COMPARE_HALVES(T, x, comparison, y)                                                          \
+  __extension__({                                                                                    \
+    const halves_##T sides[2] = {{x}, {y}};                                                          \
+    SHUFFLE((vi32)(sides[0].half[0] comparison sides[1].half[0]),                                    \
+            (vi32)(sides[0].half[1] comparison sides[1].half[1]), EACH_LANE(LANE_DOUBLED, ));        \
+  })
+
+// A register of addresses.
+enum { POINTERS = W / 2 };
+typedef uintptr_t pointers __attribute__((vector_size(POINTERS * sizeof(void*)), aligned(sizeof(void*))));
+#define POINTER_LANES ((pointers){EACH_LANE_PAIR(LANE_NUMBER, )})
+
 #define CONVERT(x, T) __builtin_convertvector(x, v##T)
 #define BITCAST(x, From, To) (((union { From from; To to; }){.from = (x)}).to)
 
@@ -165,22 +189,5 @@ DEFINE_WHERE(u64, i64)
 // Leaves in each lane of x the sum of the lanes up to it.
 #define PREFIX_SUM(x) EACH_STEP(PREFIX_STEP, x)
 #define PREFIX_STEP(step, x) x += SHUFFLE(x, (__typeof__(x)){0}, EACH_LANE(LANE_BELOW, step))
-
-// Runs the body for each whole vector of `count` elements and then for the rest, with `lanes` set to its length.
-#define FOR_VECTORS(j, count, ...)       \
-  {                                      \
-    int64_t j = 0;                       \
-    for (; j + W <= (count); j += W) {   \
-      enum { lanes = W };                \
-      __VA_ARGS__                        \
-    }                                    \
-    if (j < (count)) {                   \
-      const int lanes = ((count) - j) & (W - 1); \
-      __VA_ARGS__                        \
-    }                                    \
-  }
-
-// Hides the lanes past the end of a short tile from a reduction.
-#define LIVE(T, x, identity) (lanes == W ? (x) : where_v##T(LANES < lanes, x, splat_##T(identity)))
 
 #endif

@@ -1,0 +1,52 @@
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+import tilewheel as tw
+from tilewheel import Out, f32, kernel
+
+
+@kernel
+def one(out: Out[f32[()]]):
+    out[()] = 1
+
+
+def require(target):
+    try:
+        assert tw.compile(one, target)() == 1
+    except (tw.ConfigError, RuntimeError, ValueError) as error:
+        if not any(words in str(error) for words in ("has no architecture", "and this processor runs")):
+            raise
+        pytest.skip(f"needs other hardware: {error}")
+    return target
+
+
+def guarded_copy(array, at_end):
+    """A copy with the same strides, which starts or ends at memory that may not be touched."""
+    if not isinstance(array, np.ndarray) or array.size == 0:
+        return array
+    (low, high), page = np.lib.array_utils.byte_bounds(array), mmap.PAGESIZE
+    size = -((low - high) // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for guard in (0, page + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard), ctypes.c_size_t(page), 0) == 0
+    start = page + (size - (high - low)) * at_end + array.ctypes.data - low
+    copy = np.ndarray(array.shape, array.dtype, memory, start, array.strides)
+    copy[...] = array
+    return copy
+
+
+@pytest.fixture
+def between_guard_pages():
+    return guarded_copy
+
+
+@pytest.fixture(scope="module", params=["generic", "avx2", "avx512"])
+def target(request):
+    return require(f"cpu:{request.param}")
+
+
+@pytest.fixture
+def avx512():
+    return require("cpu:avx512")

@@ -1,0 +1,241 @@
+"""Each rewrite and fast path of the CPU backend, at the sizes that set it off and at its edges."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tilewheel as tw
+from tilewheel import (
+    Accumulate,
+    Exclusive,
+    Out,
+    atomic_add,
+    dims,
+    exp,
+    f32,
+    f64,
+    grid,
+    i32,
+    kernel,
+    log,
+    one_of,
+    padded,
+    threads,
+    tiles,
+    u8,
+    u16,
+    zeros,
+)
+
+B, K, M, N = dims("B K M N")
+Bits = one_of(u8, u16, f32, f64)
+RANDOM = np.random.default_rng()
+EXAMPLES = runpy.run_path(str(Path(__file__).parents[3] / "examples/kernels/src/tilewheel_examples/kernels.py"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    RANDOM.bit_generator.state = np.random.PCG64(0).state
+
+
+def whole_numbers(*shape, dtype=np.float32, low=-2, high=4):
+    """Sums of these are exact in any order."""
+    return RANDOM.integers(low, high, shape).astype(dtype)
+
+
+@kernel
+def moves(x: Bits[N], out: Out[Bits[6, N]], shift: i32):
+    line, first = padded(x, 7), padded(out, 0)
+    for n in grid(tiles(N)):
+        out[0, n] = line[N - 1 - n + shift]
+        out[1, n] = line[2 * n + shift]
+        out[2, n] = line[(n + shift) // 2]
+        out[3, n] = line[(n + shift) // 48]
+        first[4, 2 * n + 1] = x[n]
+        out[5, N - 1 - n] = x[n]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32, np.float64])
+def test_reversed_strided_and_repeated_lines(target, dtype, between_guard_pages):
+    compiled = tw.compile(moves, target)
+    for length, shift, step in [(64, 0, 1), (301, 0, 1), (301, -3, 1), (301, 5, 2), (97, 1, -1), (0, 0, 1)]:
+        x = whole_numbers(length * abs(step), dtype=dtype, low=0, high=250)[::step]
+        expected = tw.interpret(moves)(x, np.full((6, length), 9, dtype), shift)
+        for at_end in (True, False):
+            got = compiled(between_guard_pages(x, at_end), np.full((6, length), 9, dtype), shift)
+            np.testing.assert_array_equal(got, expected)
+
+
+@kernel
+def transposed(x: Bits[M, N], out: Out[Bits[N, M]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[n, m] = x[m, n]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32, np.float64])
+def test_transposes_of_every_size_of_element(target, dtype, between_guard_pages):
+    compiled = tw.compile(transposed, target)
+    # The last is large enough for its stores to pass the cache by.
+    for m, n in [(1, 1), (16, 64), (131, 517), (2051, 8200 // np.dtype(dtype).itemsize)]:
+        x = between_guard_pages(whole_numbers(m, n, dtype=dtype, low=0, high=250), True)
+        np.testing.assert_array_equal(compiled(x), x.T)
+    np.testing.assert_array_equal(compiled(x[:200, :300].T), x[:200, :300])
+
+
+@kernel
+def log_sum_exp(x: f32[M, N], out: Out[f32[M]]):
+    for m in grid(tiles(M)):
+        peak = x[m, :].max(N)
+        out[m] = log(exp(x[m, :] - peak).sum(N)) + peak
+
+
+@pytest.mark.parametrize("length", [0, 1, 20001])
+def test_one_sweep_gives_the_special_values_of_two(target, length):
+    x = RANDOM.normal(3, 30, (6, length)).astype(np.float32)
+    x[0], x[1, :15000], x[2, -1:], x[3, :1], x[4] = -np.inf, -np.inf, np.inf, np.nan, np.sort(x[4])
+    np.testing.assert_allclose(tw.compile(log_sum_exp, target)(x), tw.interpret(log_sum_exp)(x), 1e-6)
+
+
+@kernel
+def divided(x: f32[M, N], by: f32[M], out: Out[f32[M, N]]):
+    for m in grid(tiles(M)):
+        out[m, :] = x[m, :] / by[m]
+
+
+def test_dividing_a_row_by_one_number_rounds_as_division_does(target):
+    specials = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -3, 49, 2**24 - 1]
+    x = np.float32([*specials, *range(1000), *RANDOM.normal(0, 100, 3000)])
+    by = np.float32([*specials, 1e-35, 1e34, *RANDOM.normal(0, 100, 300)])
+    with np.errstate(all="ignore"):
+        expected = x / by[:, None]
+    got = tw.compile(divided, target)(np.tile(x, (len(by), 1)), by)
+    np.testing.assert_array_equal(got, expected)
+    assert (np.signbit(got) == np.signbit(expected))[expected == 0].all()
+
+
+def test_instances_that_take_turns_add_in_grid_order(target):
+    a = whole_numbers(40, 30 * 1024) * np.repeat(RANDOM.choice(np.float32([1, 2**12, 2**24]), 30), 1024)
+    b, expected = whole_numbers(30 * 1024, 48), np.zeros((40, 48), np.float32)
+    for start in range(0, len(b), 1024):
+        expected += a[:, start : start + 1024] @ b[start : start + 1024]
+    compiled = tw.compile(EXAMPLES["matmul_split_k"], target)
+    for _ in range(20):
+        np.testing.assert_array_equal(compiled(a, b), expected)
+
+
+@kernel
+def scaled_with_sums(x: f32[M, N], out: Out[f32[M, N]], columns: Exclusive[f32[N]], total: Accumulate[f32[()]]):
+    for m in grid(tiles(M)):
+        columns[:] += x[m, :].sum(m)
+        out[m, :] = x[m, :] * x[m, :].max(N)
+        total[()] += x[m, :].sum()
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (3, 5), (1001, 1500), (40000, 17)])
+def test_batches_of_tiles_add_up(target, shape):
+    x = whole_numbers(*shape)
+    out, columns, total = tw.compile(scaled_with_sums, target)(x)
+    np.testing.assert_array_equal(out, x * x.max(1, keepdims=True, initial=-np.inf))
+    np.testing.assert_array_equal(columns, x.sum(0))
+    assert total == x.sum()
+
+
+@kernel
+def tallies(x: i32[M], counts: Accumulate[i32[N]], pairs: Accumulate[f32[3, N]]):
+    for m in grid(tiles(M)):
+        atomic_add(counts[x[m]], 1)
+        pairs[m % 3, x[m]] += 0.5
+
+
+@pytest.mark.parametrize(("length", "bins"), [(10, 100), (1_000_001, 100), (300_000, 40_000)])
+def test_scattered_sums_with_and_without_a_copy(target, length, bins):
+    x = whole_numbers(length, dtype=np.int32, low=0, high=bins + 3)
+    counts, pairs = np.ones(2 * bins, np.int32)[::-2], np.ones((bins, 3), np.float32).T
+    tw.compile(tallies, target)(x, counts, pairs)
+    np.testing.assert_array_equal(counts, 1 + np.bincount(x, minlength=bins)[:bins])
+    np.testing.assert_array_equal(pairs, [1 + np.bincount(x[i::3], minlength=bins)[:bins] / 2 for i in range(3)])
+
+
+@kernel
+def strided_sums(x: i32[N], out: Out[i32[40]]):
+    for t in threads(40):
+        total, last = 0, -1
+        for i in range(t, N, 40):
+            total, last = total * 3 + x[i] + last, i
+        out[t] = total
+
+
+@pytest.mark.parametrize("length", [0, 17, 40, 1001])
+def test_threads_that_stride_keep_their_own_carries(target, length):
+    x = whole_numbers(length, dtype=np.int32)
+    np.testing.assert_array_equal(tw.compile(strided_sums, target)(x), tw.interpret(strided_sums)(x))
+
+
+@pytest.mark.parametrize("dtype", [tw.f32, tw.bf16])
+@pytest.mark.parametrize(
+    ("batch", "side", "channels", "filters", "window", "stride"),
+    [(2, 61, 3, 64, 7, 2), (9, 7, 40, 70, 3, 1), (3, 20, 330, 16, 3, 1), (1, 33, 1, 32, 9, 1), (2, 5, 0, 16, 3, 1)],
+)
+def test_convolutions_whose_steps_are_collected(
+    target, dtype, batch, side, channels, filters, window, stride, between_guard_pages
+):
+    x, w = whole_numbers(batch, side, side, channels), whole_numbers(window, window, channels, filters)
+    pad = window // 2
+    patches = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    patches = np.lib.stride_tricks.sliding_window_view(patches, (window, window), (1, 2))[:, ::stride, ::stride]
+    expected = np.tensordot(patches, w, [(4, 5, 3), (0, 1, 2)]).astype(dtype.numpy)
+    compiled = tw.compile(EXAMPLES["conv2d"], target, {"emulate_bf16_dot": True} if target == "cpu:avx512" else {})
+    x = between_guard_pages(x.astype(dtype.numpy), True)
+    np.testing.assert_array_equal(compiled(x, w.astype(dtype.numpy), np.full_like(expected, 9), stride, pad), expected)
+
+
+@kernel
+def small_steps(a: f32[B, M, K], b: f32[K, N], out: Out[f32[B, M, N]]):
+    for i, m, n in grid(range(B), tiles(M), tiles(N)):
+        acc = zeros(m, n)
+        for k in tiles(K, size=7):
+            acc += a[i, m, k] @ b[k, n]
+        out[i, m, n] = acc
+
+
+@pytest.mark.parametrize(("batch", "m", "n", "k"), [(5, 1, 48, 100), (3, 50, 64, 1000), (1, 2, 33, 15), (4, 9, 16, 0)])
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
+def test_shallow_steps_and_a_batch_that_shares_one_side(target, batch, m, n, k, orders):
+    a, b = whole_numbers(batch, m, k).copy(orders[0]), whole_numbers(k, n).copy(orders[1])
+    out = np.full((batch, m + 1, n), 9, np.float32)
+    tw.compile(small_steps, target)(a, b, out[:, :m])
+    np.testing.assert_array_equal(out[:, :m], a @ b)
+    assert (out[:, m] == 9).all()
+
+
+@kernel
+def in_f64(x: f64[N], out: Out[f64[7, N]]):
+    for n in grid(tiles(N)):
+        for row, function in enumerate((tw.exp, tw.exp2, tw.expm1, tw.log, tw.log2, tw.log1p, tw.tanh)):
+            out[row, n] = function(x[n])
+
+
+def test_f64_functions_are_within_4_ulp_over_the_whole_range(target):
+    edges = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 709.78, 709.79, 1023.9, 1024, 5e-324, 1.7e308]
+    x = np.concatenate([edges, RANDOM.integers(0, 2**64, 50_000, np.uint64).view(float), RANDOM.normal(0, 1, 50_000)])
+    x = np.concatenate([x, RANDOM.uniform(-800, 800, 50_000)])
+    with np.errstate(all="ignore"):
+        expected = [function(x) for function in (np.exp, np.exp2, np.expm1, np.log, np.log2, np.log1p, np.tanh)]
+    np.testing.assert_allclose(tw.compile(in_f64, target)(x), expected, 4 * 2.0**-52, 2.0**-1022)
+
+
+@kernel
+def powers(x: f32[N], y: f32[N], out: Out[f32[N]]):
+    for n in grid(tiles(N)):
+        out[n] = x[n] ** y[n]
+
+
+def test_powers_are_within_an_ulp(target):
+    bases, exponents = [0.0, 1, np.inf, np.nan, 1e-40, 3e38, 2, 0.3], [1, -1, 3, 0.5, -2.5, 100, -1e30, 1e-9]
+    x, y = np.concatenate([np.meshgrid(bases, exponents), RANDOM.normal(0, 5, (2, 999, 8))], 1).reshape(2, -1)
+    for x_, y_ in [(abs(x), y), (-x, np.round(y))]:
+        arguments = x_.astype(np.float32), y_.astype(np.float32)
+        np.testing.assert_allclose(
+            tw.compile(powers, target)(*arguments), tw.interpret(powers)(*arguments), 2**-23, 2**-126
+        )
