@@ -29,17 +29,6 @@ def shifted(x: u8[M, N], out: Out[u8[M, N]], by: u8 = 1):
         out[m, n] = x[m, n] + by
 
 
-@pytest.fixture(scope="module", params=["generic", pytest.param("avx2", marks=pytest.mark.full), "avx512"])
-def target(request):
-    try:
-        tw.compile(shifted, f"cpu:{request.param}")(np.ones((1, 1), np.uint8))
-    except (tw.ConfigError, ValueError) as error:
-        if request.param == "generic":
-            raise
-        pytest.skip(f"needs other hardware: {error}")
-    return f"cpu:{request.param}"
-
-
 def changed(case, change):
     """The case with `change(parameter, value)` in place of each argument that it passes."""
 
@@ -88,7 +77,7 @@ LAYOUTS = [backwards, barely_aligned, repeated, *([far_apart(0), far_apart(-1)] 
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.full] * (n % 5 > 0)) for n, case in enumerate(ALL_CASES)], ids=str
+    "case", [pytest.param(case, marks=[pytest.mark.full] * (n % 7 > 0)) for n, case in enumerate(ALL_CASES)], ids=str
 )
 def test_negative_zero_and_huge_strides(case, target):
     compiled = tw.compile(case.kernel, target)
