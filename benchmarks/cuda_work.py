@@ -343,7 +343,7 @@ WIDE = [
     row("window_attention", changed_attention, 8192, 1024, 0, label="1×32×{1}, window {2}"),
     row("capped_attention", changed_attention, 8192, 8192, 50, label="1×32×{1}"),
     *rows(conv2d, *CONVOLUTIONS, label="{1}² {2}→{3}, {4}×{4}, stride {5}"),
-    *rows(softmax, (262144, 512), (16384, 5120), (4096, 32000), (2048, 50257)),
+    *rows(softmax, (262144, 512), (131072, 1001), (16384, 5120), (4096, 32000), (2048, 50257)),
     *rows(layer_norm, (32768, 4096)),
     *rows(layer_norm_backward, (32768, 4096)),
     *rows(cross_entropy, (4096, 128256)),

@@ -128,7 +128,7 @@ def test_a_strided_window_is_a_box_while_the_engine_can_step_so_far(examples):
 
 
 def test_unaligned_long_rows_move_as_vectors(examples):
-    ptx = compiled(examples["softmax"], "sm_90a", only="_8", T=tw.bf16).ptx.decode()
+    ptx = compiled(examples["softmax"], "sm_90a", only="_11", T=tw.bf16).ptx.decode()
     assert all(re.search(each, ptx) for each in (r"ld\.global(\.nc)?\.v4", r"st\.global\.cs\.v4", r"prefetch\.global"))
 
 

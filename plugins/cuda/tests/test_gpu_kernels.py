@@ -221,7 +221,8 @@ OWN_PATHS = [
     case("matmul_split_k", "few_cells", floats(bf16, (72, 20000), (20000, 136), spread=0.1), np.matmul),
     case("grouped_product", "many_groups", many_experts),
     case("linear_int8", "f16", lambda d: (d.floats(13, 528, dtype=f16), *quantised(d)[1:])),
-    *(case(best_of_rows, str(n), floats(bf16, (9, n), (n,))) for n in (4099, 16392, 50257)),
+    *(case(best_of_rows, str(n), floats(bf16, (9, n), (n,))) for n in (131, 1001, 3001, 4099, 16392, 50257)),
+    *(case(residual_norm, str(n), floats(bf16, (37, n), (37, n))) for n in (131, 1001, 3001, 4099)),
     *(case("histogram", str(n), lambda d, n=n: [d.integers(n, dtype=tw.u8)], count_bytes) for n in (140_000, 70_001)),
 ]
 

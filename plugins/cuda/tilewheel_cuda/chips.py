@@ -153,6 +153,7 @@ def machine(target: CudaTarget, chip: Chip, settings: Settings) -> Machine:
         units,
         settings.applied_to(Blocking(rows=128, columns=128, depth=32, threads=256)),
         row_classes=(256, 1024, 2048, 4096, 8192, 16384),
+        unaligned_row_classes=(256, 1024, 4096),
         most_blocks=2**31 - 1,
         exact_math=settings.exact_math,
     )

@@ -55,7 +55,7 @@ class Cuda(Dialect):
     barrier = "__syncthreads();"
     fence = "__threadfence();"
     address = "(u64)({0})"
-    prefetch = "tw_prefetch({0});"
+    prefetch = "tw_prefetch<{1}>({0});"
     last_read, last_write = "__ldcs(&{0})", "__stcs(&{0}, {1})"
 
     def __init__(self) -> None:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 
 from tilewheel import ir
 
+from tilewheel_simt.code import bare
 from tilewheel_simt.dialect import Space
 from tilewheel_simt.facts import runs_along
 from tilewheel_simt.layout import THREAD, Bit, Layout, Position, owner_conditions, spread, thread_position
+from tilewheel_simt.passes import is_copy
 from tilewheel_simt.scheduling import Access
 
 if TYPE_CHECKING:
@@ -58,11 +60,18 @@ class Cells:
                 emitter.conditions += proof
                 emitter.together = {**emitter.together, **dict.fromkeys(self.vector, 0)}
                 return
-        if case.is_long(axis) or (case.is_aligned and emitter.in_threads and memory.mode is ir.Mode.IN):
+        is_dense = axis is case.dense_axis if axis else case.is_aligned and emitter.in_threads and is_copy(self.access)
+        if is_dense or case.is_long(axis):
             self.unit_dimension = dimension
             emitter.conditions += emitter.facts.aligned(memory, 1) or ()
-            if axis and widest and emitter.dialect.address and runs_along(self.access, axis, dimension):
-                self.vector, self.is_loose = widest, True
+        if (
+            axis
+            and case.is_long(axis)
+            and widest
+            and emitter.dialect.address
+            and runs_along(self.access, axis, dimension)
+        ):
+            self.vector, self.is_loose = widest, True
 
     def conditions(self, position: Position) -> list[str]:
         conditions = self.inside(position)
@@ -77,6 +86,11 @@ class Cells:
         address, size = self.emitter.dialect.address.format(self.pointer(start)), self.memory.dtype.bytes
         ends = self.conditions(start) + self.conditions(self.positions(start)[-1])
         return [*ends, f"{address} % {size << len(self.vector)} == 0"]
+
+    def is_begun(self, start: Position) -> list[str]:
+        """The conditions under which a loose vector does not lie wholly past the end of its tile."""
+        emitter, axis = self.emitter, self.vector[0][0]
+        return [] if axis in emitter.full else [f"{emitter.lane(axis, start)} < {emitter.span(axis)[1]}"]
 
     def pointer(self, position: Position) -> str:
         names, memory = self.emitter.names, self.memory
@@ -101,6 +115,17 @@ class Cells:
 
     def element(self, position: Position) -> str:
         return f"*({self.pointer(position)})"
+
+    def element_ahead(self, position: Position, is_const: bool = False) -> str:
+        """`element`. Along a dense axis it is an offset from the thread's first, which is found ahead of any test."""
+        emitter, axis = self.emitter, self.emitter.schedule.case.dense_axis
+        if not (axis and self.unit_dimension is not None and runs_along(self.access, axis, self.unit_dimension)):
+            return self.element(position)
+        own = {bit: position[bit] for bit in emitter.registers([axis], self.layout)}
+        pointer = emitter.dialect.pointer(emitter.dialect.stored_type(self.memory.dtype), self.space, is_const)
+        name = emitter.names.fresh("first")
+        emitter.assign(f"{pointer} {name}", self.pointer({**position, **dict.fromkeys(own, 0)}))
+        return f"{name}[{bare(emitter.lane(axis, own))}]"
 
     def line(self, position: Position, is_const: bool = False) -> str:
         """The vector, or the element, that starts at `position`."""

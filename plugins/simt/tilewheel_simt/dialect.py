@@ -122,7 +122,7 @@ class Dialect(abc.ABC):
     address = ""
     """The pointer `{0}` to global memory as a u64. With it, long rows move as vectors whatever their alignment."""
     prefetch = ""
-    """A statement that brings what the pointer `{0}` points to into the cache."""
+    """A statement that brings what the pointer `{0}` points to into the cache. `{1}` is 1 if that is read twice."""
     last_read, last_write = "{0}", "{0} = {1}"
     """A read and a write of the vector `{0}` in global memory, which the cache need not keep."""
 

@@ -41,7 +41,7 @@ def read(emitter: Emitter, node: Access, layout: Layout, stem: str, outside: ir.
     fill = emitter.scalar(outside) if outside else dialect.literal(0, dtype)
 
     def element(at: Position) -> str:
-        conditions, cell = cells.conditions(at), cells.element(at)
+        conditions, cell = cells.conditions(at), cells.element_ahead(at, is_const=True)
         cell = f"({cell} != 0)" if dtype is ir.boolean else cell
         return f"({all_of(conditions)} ? {cell} : {fill})" if conditions else f"({cell})"
 
@@ -68,7 +68,9 @@ def read(emitter: Emitter, node: Access, layout: Layout, stem: str, outside: ir.
             with emitter.each(cells.starts, cells.base) as at, emitter.when(cells.is_whole(at)):
                 emitter.assign(own, line(at))
                 emitter.line("} else {")
-                emitter.assign(own, dialect.vector(dtype, list(map(element, cells.positions(at)))))
+                emitter.assign(own, dialect.vector(dtype, [fill] * width))
+                with emitter.when(cells.is_begun(at)):
+                    emitter.assign(own, dialect.vector(dtype, list(map(element, cells.positions(at)))))
         with emitter.each(cells.starts, cells.base) as at:
             emitter.unpack(tile, cells.positions(at), own)
         return tile
@@ -96,20 +98,34 @@ def store(emitter: Emitter, node: ir.Store) -> None:
 def write(emitter: Emitter, node: ir.Store, layout: Layout, value: Tile, is_atomic: bool = False) -> None:
     cells = Cells(emitter, node, layout, vectorise=not is_atomic)
     with emitter.when(cells.owner), emitter.each(cells.starts, cells.base) as at:
-        conditions = cells.is_whole(at) if cells.is_loose else cells.conditions(at)
-        with emitter.when(conditions):
-            if is_atomic:
+        if is_atomic:
+            with emitter.when(cells.conditions(at)):
                 emitter.line(f"{_atomic(emitter, 'add', cells, at, [value.at(at)])};")
-            elif not cells.vector:
-                emitter.assign(cells.line(at), value.at(at))
-            else:
-                spelling = emitter.dialect.last_write if node in emitter.last_pass else "{0} = {1}"
-                emitter.line(f"{spelling.format(cells.line(at), bare(emitter.vector(value, cells.positions(at))))};")
-            if cells.is_loose:
-                emitter.line("} else {")
-                for each in cells.positions(at):
-                    with emitter.when(cells.conditions(each)):
-                        emitter.assign(cells.element(each), value.at(each))
+        else:
+            (_write_vector if cells.vector else _write_element)(cells, at, value)
+
+
+def _write_element(cells: Cells, at: Position, value: Tile) -> None:
+    emitter, cell, element = cells.emitter, cells.element_ahead(at), value.at(at)
+    if emitter.schedule.case.dense_axis:
+        # Under the test, what the elements have in common would be worked out for each.
+        emitter.assign(f"const {emitter.dialect.type(value.dtype)} {(name := emitter.names.fresh(''))}", element)
+        element = name
+    with emitter.when(cells.conditions(at)):
+        emitter.assign(cell, element)
+
+
+def _write_vector(cells: Cells, start: Position, value: Tile) -> None:
+    emitter = cells.emitter
+    spelling = emitter.dialect.last_write if cells.access in emitter.last_pass else "{0} = {1}"
+    with emitter.when(cells.is_whole(start) if cells.is_loose else cells.conditions(start)):
+        emitter.line(f"{spelling.format(cells.line(start), bare(emitter.vector(value, cells.positions(start))))};")
+        if cells.is_loose:
+            emitter.line("} else {")
+            with emitter.when(cells.is_begun(start)):
+                for at in cells.positions(start):
+                    with emitter.when(cells.conditions(at)):
+                        emitter.assign(cells.element(at), value.at(at))
 
 
 def _atomic(emitter: Emitter, op: str, cells: Cells, position: Position, args: Sequence[str]) -> str:

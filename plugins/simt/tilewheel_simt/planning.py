@@ -131,6 +131,9 @@ def _cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
         for length in machine.row_classes:
             if length <= most:
                 yield Case(True, {**limits, row: length})
+        for length in machine.unaligned_row_classes:
+            if length <= most:
+                yield Case(False, {**limits, row: length}, dense_axis=row)
         if row in held:
             yield Case(False, {**limits, row: min(1024, most)})
         else:

@@ -43,10 +43,11 @@ def prefetch(
     ]
     if not loads:
         return
+    is_read_twice = isinstance(region, ir.Loop) and emitter.schedule.case.writes_long(emitter.program)
     with emitter.when([has_next]):
         enter_next()
         emitter.block(tuple(node for node in body if any(node in load.indices for load in loads)))
         for load in loads:
             cells = Cells(emitter, load, emitter.placement.layout(load))
             with emitter.each(cells.starts, cells.base) as at, emitter.when(cells.conditions(at)):
-                emitter.line(emitter.dialect.prefetch.format(cells.pointer(at)))
+                emitter.line(emitter.dialect.prefetch.format(cells.pointer(at), int(is_read_twice)))

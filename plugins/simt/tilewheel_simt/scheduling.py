@@ -64,6 +64,8 @@ class Machine:
     """If set, the host launches exactly `Kernel.blocks` up to this many, so that fast kernels need no outer loop."""
     exact_math: bool = False
     """Whether to do without `Dialect.rough_operations`."""
+    unaligned_row_classes: tuple[int, ...] = ()
+    """As `row_classes`, for rows that have a stride of 1 and cannot move as vectors."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Case:
     conditions: tuple[str, ...] = ()
     long_axis: Axis | None = None
     """A streamed whole axis that is long. Accesses along it may ask for a stride of 1."""
+    dense_axis: Axis | None = None
+    """A whole axis that is held, and along which accesses may ask for the same."""
 
     def dimension(self, memory: ir.Memory) -> int:
         """The one along which `memory` is taken to be contiguous."""
@@ -89,6 +93,10 @@ class Case:
     def is_long(self, axis: Axis | None) -> bool:
         """Whether `axis` is one of the tile axes that stream the long one."""
         return axis is not None and self.long_axis is not None and axis.order == self.long_axis.order
+
+    def writes_long(self, program: ir.Program) -> bool:
+        """Whether the program stores along the long axis, for which it usually reads that a second time."""
+        return any(isinstance(node, ir.Store) and self.is_long(self.contiguous_axis(node)) for node in ir.walk(program))
 
     def contiguous_axis(self, access: Access) -> Axis | None:
         if not access.indices:
@@ -185,7 +193,7 @@ class _Scheduler:
         dots = [node for node in self.nodes if isinstance(node, Dot)]
         units = self.size_dots(dots)
         threads, elements = (self.blocking.threads, 32) if dots else self.threads_and_elements()
-        if not (dots or self.case.is_aligned or self.case.long_axis):
+        if not (dots or self.case.is_aligned or self.case.long_axis or self.case.dense_axis):
             elements = min(elements, 8)  # each has an address of its own
         threads = max(32, 1 << log2(max(counts, default=1)), 0 if counts and not self.used else threads)
         self.size_others(threads * elements)
@@ -230,8 +238,7 @@ class _Scheduler:
             return 32, 1
         if self.case.long_axis:
             # A row that is read twice has to stay in the cache, so fewer are under way at once.
-            stored = (self.case.contiguous_axis(node) for node in self.nodes if isinstance(node, ir.Store))
-            return min(most, 512 if any(map(self.case.is_long, stored)) else 256), 32 if self.case.is_aligned else 16
+            return min(most, 512 if self.case.writes_long(self.program) else 256), 32 if self.case.is_aligned else 16
         if any(axis not in self.main_directions() for axis in looped):
             # The loops of a thin product are short, and fewer subgroups join their sums sooner.
             return (min(most, 512), 64) if self.case.single else (most, 32)
@@ -240,6 +247,8 @@ class _Scheduler:
             return min(most, max(128 if has_bytes else 256, fixed // 32)), 32 if has_bytes else 16
         if any(operand.mode is ir.Mode.EXCLUSIVE for operand in self.program.operands):
             return min(most, max(256, fixed // 16)), 16  # its sums stay in registers too
+        if self.case.dense_axis:
+            return min(most, max(_FEWEST_THREADS, fixed // 16)), 16  # each takes a register as it arrives
         return min(most, max(_FEWEST_THREADS, fixed // 32)), 32 if len(self.used) > 1 else 16
 
     def in_grid(self, axis: Axis) -> bool:

@@ -149,7 +149,14 @@ TW_INLINE T tw_reverse_bits_T(T x) { return T_BITS == 32 ? __brev(x) : __brevll(
 
 TW_INLINE u32 tw_shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-TW_INLINE void tw_prefetch(const void* cell) { asm volatile("prefetch.global.L2 [%0];" ::"l"(cell)); }
+template <bool IS_READ_TWICE> TW_INLINE void tw_prefetch(const void* cell) {
+#if __CUDA_ARCH__ >= 800
+  if (IS_READ_TWICE)
+    asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(cell));
+  else
+#endif
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(cell));
+}
 
 // From sm_90 on, the launcher lets a kernel start while the one before it still runs. This waits for that one's end.
 // It gives 0, since grids have one row; but a branch on it keeps loads of read-only memory from moving ahead of it.
