@@ -40,7 +40,8 @@ def test_the_path_for_bf16_dot_instructions(case, avx512):
 
 @pytest.mark.parametrize("dtype", [tw.f32, tw.bf16])
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 9000, 70), (3, 70, 9001), (5, 33, 801), (1100, 700, 801), (7, 5000, 9), (50, 3, 9001)]
+    ("m", "n", "k"),
+    [(1, 9000, 70), (3, 70, 9001), (5, 33, 801), (1100, 700, 801), (7, 5000, 9), (50, 3, 9001), (11, 21, 8999)],
 )
 @pytest.mark.parametrize("order", ["CC", "CF", "FC"])
 def test_products_past_every_block_size(target, m, n, k, dtype, order):

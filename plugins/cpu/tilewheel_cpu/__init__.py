@@ -7,13 +7,12 @@ from tilewheel.backend import Artifact, Options, PrintedKernel
 from tilewheel.ir import Program
 
 from tilewheel_cpu.artifact import make_artifact
-from tilewheel_cpu.code import Code
-from tilewheel_cpu.options import CpuOptions, read_options
+from tilewheel_cpu.options import read_options
 from tilewheel_cpu.planning import make_plan
 from tilewheel_cpu.printing import print_plan
+from tilewheel_cpu.roles import find_roles
 from tilewheel_cpu.sums import Batch
 from tilewheel_cpu.targets import CpuTarget, find_target
-from tilewheel_cpu.tiling import Tiling
 
 
 @hookimpl
@@ -34,7 +33,7 @@ def printed_kernels(program: Program, target: CpuTarget, options: Options) -> li
 @hookimpl
 def tuning_space(program: Program, target: CpuTarget) -> list[Options]:
     """A quarter, half and twice the usual size of each open tile in turn, and a single thread."""
-    roles = Tiling(Code(make_plan(program)), CpuOptions()).roles
+    roles = find_roles(make_plan(program))
     sizes = {
         (axis.name, size): None
         for axis, role in roles.items()

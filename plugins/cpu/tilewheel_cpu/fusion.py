@@ -112,7 +112,8 @@ class Fusion:
             elif self._layout.crossing(node):
                 continue
             elif isinstance(node, ir.Const | ir.Index | ir.Map | ir.Load) and node.axes and self.is_vector(node):
-                args = (costs.get(arg, 1) for arg in computed_inputs(node) if arg.axes)
+                lanes = self._layout.sorted(node.axes)[-1]
+                args = (costs.get(arg, 1) for arg in computed_inputs(node) if lanes in arg.axes)
                 costs[node] = cost_of(node) + sum(cost if cost <= CHEAP else 1 for cost in args)
 
         roots: dict[Value, set[Node]] = {}

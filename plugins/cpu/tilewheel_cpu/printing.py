@@ -7,6 +7,7 @@ import math
 from tilewheel import ir
 
 from tilewheel_cpu.code import Code
+from tilewheel_cpu.estimates import Estimates
 from tilewheel_cpu.options import CpuOptions
 from tilewheel_cpu.planning import Plan
 from tilewheel_cpu.scalars import Position
@@ -120,23 +121,23 @@ def _print_run(code: Code, tiling: Tiling) -> None:
 
 
 def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
-    program, sharing = code.plan.program, code.plan.sharing
+    program, sharing, estimates = code.plan.program, code.plan.sharing, Estimates(code)
     _print_arguments(code)
     for axis, size in tiling.choices():
         code.line(f"tile {code.names.of(axis)} = {{.size = {size}}};")
-    code.line(f"const double cycles = {tiling.cycles()};")
+    code.line(f"const double cycles = {estimates.cycles()};")
     threads = "tw_cpu_threads_for(cycles)"
     threads = f"minimum_i32({options.threads}, {threads})" if options.threads else threads
     code.line(f"tw_cpu_job job = {{.run = run, .call = call, .threads = {threads}, .cycles = cycles}};")
     with code.block("const tw_cpu_split levels[] =", "};"):
         for level in sharing.levels:
             if isinstance(level, ir.Range):
-                code.line(f"{{{tiling.extent(level)}}},")
+                code.line(f"{{{estimates.extent(level)}}},")
             elif level.axis.size:
                 code.line(f"{{{code.count_of(level)}}},")
             else:
                 split = f"&{code.size(level.axis)}, {tiling.granule(level.axis)}, {tiling.smallest(level.axis)}"
-                code.line(f"{{{tiling.extent(level)}, {split}}},")
+                code.line(f"{{{estimates.extent(level)}, {split}}},")
         if not sharing.levels:
             code.line("{1},")
     count = "sizeof levels / sizeof *levels"
@@ -145,8 +146,7 @@ def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
         code.line(f"tw_cpu_share_repeatably(&job, levels, {count}, {order});")
     else:
         code.line(f"job.instances = tw_cpu_share(levels, {count}, job.threads);")
-    sizes = [" * ".join([f"{memory.dtype.bits / 8}", *map(code.scalar, memory.extents)]) for memory in program.operands]
-    code.line(f"job.operand_bytes = {' + '.join(sizes) or 0};")
+    code.line(f"job.operand_bytes = {estimates.operand_bytes()};")
     code.line(f"job.tile_sizes = (const int64_t[]){{{', '.join(map(code.size, tiling.levels)) or 0}}};")
     for _, size in code.scratch.values():
         code.line(f"job.scratch_bytes += whole_lines({size});")

@@ -6,9 +6,9 @@
 #define LOW_BLOCKS(x, y, step) SHUFFLE(x, y, EACH_OF_L(LOW_LANE, step))
 #define HIGH_BLOCKS(x, y, step) SHUFFLE(x, y, EACH_OF_L(HIGH_LANE, step))
 
-#define TRANSPOSE_STEP(rows, step)                                             \
-  UNROLLED(i, L) if (step < L && !(i & step)) {                                \
-    const vector x = rows[i], y = rows[(i + step) % L];                        \
+#define TRANSPOSE_STEP(rows, step)                                                    \
+  UNROLLED(i, L) if (step < L && !(i & step)) {                                       \
+    const vector x = rows[i], y = rows[(i + step) % L];                               \
     rows[i] = LOW_BLOCKS(x, y, step), rows[(i + step) % L] = HIGH_BLOCKS(x, y, step); \
   }
 

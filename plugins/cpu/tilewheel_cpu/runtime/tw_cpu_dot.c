@@ -11,8 +11,8 @@ enum { VECTORS = 4, THIN_ROWS = 4, PACKED_BYTES = 512 << 10 };
 #else
 enum { VECTORS = 2, THIN_ROWS = 2, PACKED_BYTES = 192 << 10 };
 #endif
-enum { ROWS = 6, UNROLL = 4, PANEL = VECTORS * L, BLOCK_DEPTH = 384, MOST_THIN_ROWS = 4, THIN_DEPTH = 8192, CACHE_LINE = 64 };
-enum { FEW_ROWS = 288 };
+enum { ROWS = 6, UNROLL = 4, PANEL = VECTORS * L, BLOCK_DEPTH = 384, FEW_ROWS = 288, CACHE_LINE = 64 };
+enum { MOST_THIN_ROWS = 4, MOST_STREAMING_ROWS = 4 * THIN_ROWS, THIN_DEPTH = 32768 / sizeof(number) };
 
 INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 INLINE int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
@@ -152,14 +152,14 @@ typedef struct {
 INLINE void multiply_strip_of(const int height, const int width, const int unroll, strip* s) {
   // Rows past the last compute it again.
 #define IS_THERE(i) ((width == VECTORS && i < height - 1) || i < count)
-#define EACH_SUM(statement)                                          \
-  {                                                                  \
-    vector* row = (vector*)s->result;                                \
-    UNROLLED(i, height) {                                            \
+#define EACH_SUM(statement)                                                \
+  {                                                                        \
+    vector* row = (vector*)s->result;                                      \
+    UNROLLED(i, height) {                                                  \
       if (i > 0 && IS_THERE(i)) row = (vector*)((number*)row + s->stride); \
-      OPAQUE(row);                                                   \
-      UNROLLED(j, width) statement;                                  \
-    }                                                                \
+      OPAQUE(row);                                                         \
+      UNROLLED(j, width) statement;                                        \
+    }                                                                      \
   }
   const int64_t count = s->count, lanes = s->lanes, between_lanes = s->between_lanes;
   const char* const* wanted = s->wanted;
@@ -199,9 +199,9 @@ INLINE void multiply_strip_of(const int height, const int width, const int unrol
 }
 
 // With one loop in each function, the compiler keeps every sum in a register of its own.
-#define DEFINE_STRIP(name, height, width)                                                                       \
+#define DEFINE_STRIP(name, height, width)                                                                          \
   static __attribute__((noinline)) void name##_unrolled(strip* s) { multiply_strip_of(height, width, UNROLL, s); } \
-  static __attribute__((noinline)) void name##_stepwise(strip* s) { multiply_strip_of(height, width, 1, s); }   \
+  static __attribute__((noinline)) void name##_stepwise(strip* s) { multiply_strip_of(height, width, 1, s); }      \
   static void name(strip* s) { (s->lanes % UNROLL ? name##_stepwise : name##_unrolled)(s); }
 DEFINE_STRIP(multiply_two_rows, 2, VECTORS)
 DEFINE_STRIP(multiply_four_rows, 4, VECTORS)
@@ -268,7 +268,8 @@ INLINE void want_right(wish_list* list, const tw_cpu_dot* dot, window next, int6
 }
 
 // Multiplies every row by the panels of `part`, and meanwhile fetches the window `next` of the right side.
-static void multiply_panels(const tw_cpu_dot* dot, window part, window next, const number* panels, int64_t in_place, number* spare) {
+static void multiply_panels(const tw_cpu_dot* dot, window part, window next, const number* panels, int64_t in_place,
+                            number* spare) {
   enum { GROUP = 16 * ROWS };
   const tw_cpu_side* left = &dot->left;
   // Rows that cross the depth are transposed in groups, so that whole cache lines are used.
@@ -319,9 +320,9 @@ static void multiply_wide(const tw_cpu_dot* dot) {
   const int64_t all_panels = pieces(dot->columns, PANEL);
   const int64_t columns = pieces(all_panels, pieces(all_panels, most_panels)) * PANEL;
   number *panels = (number*)dot->work, *spare = (number*)(dot->work + PACKED_BYTES);
-  window part = {0, smaller(columns, dot->columns), 0, smaller(depth, dot->depth)};
-  while (part.count > 0) {
-    window next = {part.first, 0, part.start + depth};
+  const window opening = {0, smaller(columns, dot->columns), 0, smaller(depth, dot->depth)};
+  for (window part = opening, next; part.count > 0; part = next) {
+    next = (window){part.first, 0, part.start + depth};
     if (next.start >= dot->depth) next.first += columns, next.start = 0;
     if (next.first < dot->columns)
       next.count = smaller(columns, dot->columns - next.first), next.depth = smaller(depth, dot->depth - next.start);
@@ -331,7 +332,6 @@ static void multiply_wide(const tw_cpu_dot* dot) {
            dot->segments * lanes);
     const number* const right = in_place ? (const number*)dot->right.lines[part.start] + part.first : panels;
     multiply_panels(dot, part, fetches_right ? next : (window){0}, right, in_place, spare);
-    part = next;
   }
 }
 
@@ -345,6 +345,12 @@ static void multiply_each_segment(const tw_cpu_dot* dot) {
   }
 }
 
+static bool has_few_rows(const tw_cpu_dot* dot) {
+  // Each further pass over the right side reads it from L2, which costs less than transposing it, up to a point.
+  const bool streams = dot->right.along_depth && dot->depth >= 256 && dot->rows * bytes_of(dot->right.element) <= 48;
+  return dot->rows <= (streams ? MOST_STREAMING_ROWS : MOST_THIN_ROWS);
+}
+
 #include "tw_cpu_dot_joining.h"
 #ifndef TW_DOT_pairs
 #include "tw_cpu_dot_thin.h"
@@ -352,7 +358,7 @@ static void multiply_each_segment(const tw_cpu_dot* dot) {
 
 void THIS_DOT(const tw_cpu_dot* dot) {
   const int64_t few_columns = dot->left.along_depth ? MOST_THIN_ROWS : 0;
-  const bool is_thin = dot->rows <= MOST_THIN_ROWS || dot->columns <= few_columns || dot->depth == 0;
+  const bool is_thin = has_few_rows(dot) || dot->columns <= few_columns || dot->depth == 0;
   if (dot->segments > 1 && (is_thin || !dot->left.along_depth)) return multiply_each_segment(dot);
 #if !defined(TW_DOT_pairs)
   if (is_thin) return multiply_thin(dot);

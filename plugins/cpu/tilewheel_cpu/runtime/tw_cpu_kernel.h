@@ -7,6 +7,9 @@
 #include "tw_cpu_lines.h"
 #include "tw_cpu_math.h"
 
+#include "tw_cpu_atomics.h"
+#include "tw_cpu_fetching.h"
+
 // The current tile along an axis.
 typedef struct {
   i64 start, count;
@@ -58,48 +61,24 @@ INLINE i64 how_often(i64 budget, i64 part) { return part > 1 ? budget >> (64 - _
 #define clear_rows(start, pitch, rows, columns) \
   for (i64 row = 0; row < (rows); ++row) __builtin_memset((start) + row * (pitch), 0, padded(columns) * sizeof *(start))
 
-// `offset` elements past `data`, which may lie outside the array.
-#define PREFETCH(data, offset) __builtin_prefetch((const void*)((uintptr_t)(data) + (uintptr_t)(offset) * sizeof *(data)), 0, 2)
-
-// How far a loop's variable moves next, if all the loops inside it wrap around. Sets whether it does so too.
-INLINE i64 next_move(bool* wraps, i64 at, i64 start, i64 stop, i64 step) {
-  if (!*wraps) return 0;
-  *wraps = at + step >= stop;
-  return *wraps ? start - at : step;
-}
-
-// The part of the next tile to fetch, out of 2^16: what L2 has room for, and nothing if all operands fit in it.
-INLINE i64 prefetch_reach(const tw_cpu_job* job, i64 tile_bytes) {
-  enum { ROOM = 256 << 10, CACHED = 1 << 20 };
-  if (job->operand_bytes < (double)CACHED * job->threads) return 0;
-  return tile_bytes <= ROOM ? 1 << 16 : ((i64)ROOM << 16) / tile_bytes;
-}
-
-INLINE bool is_too_large_to_cache(const tw_cpu_job* job) { return job->operand_bytes >= 32 << 20; }
-
-// The element to fetch at place `at` of a row, in a pass that covers `length` from `start` on, out of 2^16.
-INLINE i64 part_of(i64 count, i64 at, i64 start, i64 length, i64 reach) {
-  return (count * (start * reach >> 16) + at * (length * reach >> 16)) >> 16;
-}
-
 // Runs the body for each vector of `count` elements, with `lanes` set to its length. Before that, `fetch` runs with
 // `span` set to the elements that it should cover.
-#define FOR_VECTORS(j, count, fetch, ...)        \
-  {                                              \
-    i64 j = 0;                                   \
+#define FOR_VECTORS(j, count, fetch, ...)         \
+  {                                               \
+    i64 j = 0;                                    \
     REST_OF_VECTORS(j, count, fetch, __VA_ARGS__) \
   }
 
 // The same for a short body, which is unrolled so that the loop and the fetching cost less.
-#define FOR_CHUNKS(j, count, fetch, ...)                 \
-  {                                                      \
-    i64 j = 0;                                           \
-    for (; j + 4 * W <= (count);) {                      \
-      enum { lanes = W, span = 4 * W };                  \
-      fetch;                                             \
+#define FOR_CHUNKS(j, count, fetch, ...)                               \
+  {                                                                    \
+    i64 j = 0;                                                         \
+    for (; j + 4 * W <= (count);) {                                    \
+      enum { lanes = W, span = 4 * W };                                \
+      fetch;                                                           \
       UNROLLED_IF_WIDE for (int i = 0; i < 4; ++i, j += W) __VA_ARGS__ \
-    }                                                    \
-    REST_OF_VECTORS(j, count, fetch, __VA_ARGS__)        \
+    }                                                                  \
+    REST_OF_VECTORS(j, count, fetch, __VA_ARGS__)                      \
   }
 
 #define REST_OF_VECTORS(j, count, fetch, ...) \
@@ -125,62 +104,13 @@ INLINE i64 part_of(i64 count, i64 at, i64 start, i64 length, i64 reach) {
 // Hides the lanes past the end of a short tile from a reduction.
 #define LIVE(T, x, identity) (lanes == W ? (x) : where_v##T(LANES < lanes, x, splat_##T(identity)))
 
-// The cache lines of `length` spans, out of 2^16.
-#define PREFETCH_SPAN(data, offset, length)                                     \
-  UNROLLED(line, (int)((span * sizeof *(data) * (length) + (64 << 16) - 1) >> 22)) \
-  PREFETCH((const char*)(data), (offset) * (i64)sizeof *(data) + 64 * line)
-
 // Whether neighbours along an argument's extent are far apart, and those along the extent before it are not.
 INLINE bool lies_across(tw_tensor tensor, int place) {
   return abs_i64(tensor.strides[place]) >= 16 && abs_i64(tensor.strides[place - 1]) < abs_i64(tensor.strides[place]);
 }
 
-// Clearing a copy of an operand and adding it up must take much less than the instances that add to it.
-enum { MOST_COPIED_CELLS = 1 << 15 };
-INLINE bool is_worth_a_copy(const tw_cpu_job* job, i64 cells, i64 instances) {
-  return cells <= MOST_COPIED_CELLS && 16.0 * cells * job->instances <= job->cycles * instances;
-}
-
-// Other threads may be adding to the operand itself, under the lock or atomically.
-#define ADD_COPY(T, job, tensor, rank, copy, rows, columns)                                              \
-  do {                                                                                                   \
-    tw_cpu_lock(&job->lock);                                                                             \
-    for (i64 row = 0; row < (rows); ++row)                                                               \
-      for (i64 column = 0; column < (columns); ++column) {                                               \
-        const T added = copy[row * (columns) + column];                                                  \
-        T* const to = (T*)tensor.data + row * tensor.strides[0] + column * tensor.strides[rank - 1];     \
-        if (added != 0) ATOMIC_UPDATE(T, to, old + added);                                               \
-      }                                                                                                  \
-    tw_cpu_unlock(&job->lock);                                                                           \
-  } while (0)
-
-// Sets `*cell` to `update`, an expression of `old`, and gives the old value.
-#define ATOMIC_UPDATE(T, cell, update)                                                            \
-  __extension__({                                                                                 \
-    T *at = (cell), old, fresh;                                                              \
-    __atomic_load(at, &old, __ATOMIC_RELAXED);                                               \
-    do fresh = (update);                                                                          \
-    while (!__atomic_compare_exchange(at, &old, &fresh, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); \
-    old;                                                                                          \
-  })
-
-// The same where one thread of the host runs all that can reach the cell.
-#define PLAIN_UPDATE(T, cell, update) \
-  __extension__({                     \
-    T *at = (cell), old = *at; \
-    *at = (update);              \
-    old;                              \
-  })
-
-#define ATOMIC_LOAD(T, cell)                      \
-  __extension__({                                 \
-    T found;                                      \
-    __atomic_load(cell, &found, __ATOMIC_RELAXED); \
-    found;                                        \
-  })
-
 // Each thread of a subgroup whose bit is set in `mask`.
-#define FOR_LANES(mask) \
+#define FOR_LANES(mask)                 \
   for (int lane = 0; lane < 32; ++lane) \
     if ((mask) >> lane & 1)
 
@@ -188,18 +118,18 @@ INLINE bool is_worth_a_copy(const tw_cpu_job* job, i64 cells, i64 instances) {
 
 // The first build also holds the table, which picks among the builds.
 #if defined(TW_ALL_ISAS)
-#define DEFINE_TABLE(symbol)                                                                              \
-  tw_status symbol##_avx2(const tw_call*), symbol##_avx512(const tw_call*);                               \
-  static tw_status dispatch(const tw_call* call) {                                                        \
+#define DEFINE_TABLE(symbol)                                                                                                   \
+  tw_status symbol##_avx2(const tw_call*), symbol##_avx512(const tw_call*);                                                    \
+  static tw_status dispatch(const tw_call* call) {                                                                             \
     return (tw_cpu_isa == TW_CPU_AVX512 ? symbol##_avx512 : tw_cpu_isa == TW_CPU_AVX2 ? symbol##_avx2 : LAUNCH(symbol))(call); \
-  }                                                                                                       \
+  }                                                                                                                            \
   TABLE(symbol, dispatch, NULL)
 #elif defined(TW_ONLY_ISA)
 #define DEFINE_TABLE(symbol) TABLE(symbol, LAUNCH(symbol), JOIN(tw_cpu_runs, TW_ISA))
 #else
 #define DEFINE_TABLE(symbol)
 #endif
-#define TABLE(symbol, run, check) \
+#define TABLE(symbol, run, check)                                                                  \
   const tw_kernel_table symbol = {.version = TW_TABLE_VERSION, .device_types = 1 << TW_DEVICE_CPU, \
                                   .init = tw_cpu_init, .supports = check, .launch = run};
 

@@ -37,53 +37,53 @@ INLINE run inside_of(const tw_cpu_line* line) {
 // Only the even lanes are written: the others may be another thread's.
 #if TW_AVX512
 #define STORE_EVEN(bits, at, x) MASKED_STORE(bits, x, at, (uint16_t)0x5555)
-#define STORE_PAIRS(T, bits, to, x)                                     \
-  do {                                                                  \
-    v##T low = SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 0));               \
-    v##T high = SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 1));              \
-    STORE_EVEN(bits, to, low);                                          \
-    STORE_EVEN(bits, to + W, high);                                     \
+#define STORE_PAIRS(T, bits, to, x)                        \
+  do {                                                     \
+    v##T low = SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 0));  \
+    v##T high = SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 1)); \
+    STORE_EVEN(bits, to, low);                             \
+    STORE_EVEN(bits, to + W, high);                        \
   } while (0)
 #else
 #define STORE_PAIRS(T, bits, to, x) UNROLLED(lane, W) (to)[2 * lane] = x[lane]
 #endif
 
 // Pitches are in elements here. Reversals and pairs move a vector at a time.
-#define DEFINE_COPY(T, bits, has_vectors)                                                               \
-  static void copy_##T(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, int64_t count) {     \
-    int64_t i = 0;                                                                                      \
-    for (; has_vectors && from_pitch * to_pitch == -1 && i + W <= count; i += W) {                      \
-      const v##T x = load_##T(from_pitch < 0 ? from - i - W + 1 : from + i, W);                         \
-      store_##T(from_pitch < 0 ? to + i : to - i - W + 1, SHUFFLE(x, x, EACH_LANE(LANE_REVERSED, )), W); \
-    }                                                                                                   \
-    for (; has_vectors && from_pitch == 2 && i + W <= count; i += W) {                                  \
-      const v##T low = load_##T(from + 2 * i, W), high = load_##T(from + 2 * i + W - 1, W);             \
-      store_##T(to + i, SHUFFLE(low, high, EACH_LANE(LANE_EVEN, )), W);                                 \
-    }                                                                                                   \
-    for (; has_vectors && to_pitch == 2 && i + W <= count; i += W) {                                    \
-      const v##T x = load_##T(from + i, W);                                                             \
-      STORE_PAIRS(T, bits, to + 2 * i, x);                                                              \
-    }                                                                                                   \
+#define DEFINE_COPY(T, bits, has_vectors)                                                                      \
+  static void copy_##T(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, int64_t count) {            \
+    int64_t i = 0;                                                                                             \
+    for (; has_vectors && from_pitch * to_pitch == -1 && i + W <= count; i += W) {                             \
+      const v##T x = load_##T(from_pitch < 0 ? from - i - W + 1 : from + i, W);                                \
+      store_##T(from_pitch < 0 ? to + i : to - i - W + 1, SHUFFLE(x, x, EACH_LANE(LANE_REVERSED, )), W);       \
+    }                                                                                                          \
+    for (; has_vectors && from_pitch == 2 && i + W <= count; i += W) {                                         \
+      const v##T low = load_##T(from + 2 * i, W), high = load_##T(from + 2 * i + W - 1, W);                    \
+      store_##T(to + i, SHUFFLE(low, high, EACH_LANE(LANE_EVEN, )), W);                                        \
+    }                                                                                                          \
+    for (; has_vectors && to_pitch == 2 && i + W <= count; i += W) {                                           \
+      const v##T x = load_##T(from + i, W);                                                                    \
+      STORE_PAIRS(T, bits, to + 2 * i, x);                                                                     \
+    }                                                                                                          \
     for (; from_pitch == 0 && to_pitch == 1 && i + W <= count; i += W) store_##T(to + i, splat_##T(*from), W); \
-    _Pragma("GCC unroll 4") for (; i < count; ++i) to[i * to_pitch] = from[i * from_pitch];             \
-  }                                                                                                     \
-                                                                                                        \
-  /* Writes each element `times` times, but the first `skipped` times fewer. */                         \
-  static void repeat_##T(T* to, const T* from, int64_t pitch, int64_t count, int times, int skipped) {  \
-    T* const end = to + count;                                                                          \
+    _Pragma("GCC unroll 4") for (; i < count; ++i) to[i * to_pitch] = from[i * from_pitch];                    \
+  }                                                                                                            \
+                                                                                                               \
+  /* Writes each element `times` times, but the first `skipped` times fewer. */                                \
+  static void repeat_##T(T* to, const T* from, int64_t pitch, int64_t count, int times, int skipped) {         \
+    T* const end = to + count;                                                                                 \
     for (; has_vectors && times == 2 && pitch == 1 && !skipped && to + 2 * W <= end; to += 2 * W, from += W) { \
-      const v##T x = load_##T(from, W);                                                                 \
-      store_##T(to, SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 0)), W);                                      \
-      store_##T(to + W, SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 1)), W);                                  \
-    }                                                                                                   \
-    for (; to < end; from += pitch, skipped = 0) {                                                      \
-      T* const stop = times - skipped < end - to ? to + (times - skipped) : end;                        \
-      const v##T x = splat_##T(*from);                                                                  \
-      /* What is written past `stop` is written again. */                                               \
-      for (; to < stop && end - to >= W; to += W) store_##T(to, x, W);                                  \
-      for (; to < stop; ++to) *to = x[0];                                                               \
-      to = stop;                                                                                        \
-    }                                                                                                   \
+      const v##T x = load_##T(from, W);                                                                        \
+      store_##T(to, SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 0)), W);                                             \
+      store_##T(to + W, SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 1)), W);                                         \
+    }                                                                                                          \
+    for (; to < end; from += pitch, skipped = 0) {                                                             \
+      T* const stop = times - skipped < end - to ? to + (times - skipped) : end;                               \
+      const v##T x = splat_##T(*from);                                                                         \
+      /* What is written past `stop` is written again. */                                                      \
+      for (; to < stop && end - to >= W; to += W) store_##T(to, x, W);                                         \
+      for (; to < stop; ++to) *to = x[0];                                                                      \
+      to = stop;                                                                                               \
+    }                                                                                                          \
   }
 
 DEFINE_COPY(u8, 8, true)
@@ -91,10 +91,10 @@ DEFINE_COPY(u16, 16, true)
 DEFINE_COPY(u32, 32, true)
 DEFINE_COPY(u64, 32, false)
 
-#define BY_SIZE(bytes, function, to, ...)                      \
-  (bytes == 4   ? function##_u32((u32*)(to), __VA_ARGS__)      \
-   : bytes == 2 ? function##_u16((u16*)(to), __VA_ARGS__)      \
-   : bytes == 1 ? function##_u8((u8*)(to), __VA_ARGS__)        \
+#define BY_SIZE(bytes, function, to, ...)                 \
+  (bytes == 4   ? function##_u32((u32*)(to), __VA_ARGS__) \
+   : bytes == 2 ? function##_u16((u16*)(to), __VA_ARGS__) \
+   : bytes == 1 ? function##_u8((u8*)(to), __VA_ARGS__)   \
                 : function##_u64((u64*)(to), __VA_ARGS__))
 
 // One of the pitches is 1.

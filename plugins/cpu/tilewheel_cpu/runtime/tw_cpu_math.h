@@ -127,8 +127,8 @@ INLINE vf32 cos_vf32(vf32 x) { return where_vf32(x == 0, splat_f32(1), shifted_s
 
 #include "tw_cpu_math_f64.h"
 
-#define FROM_LIBM(op, T, suffix)                                \
-  INLINE T op##_##T(T x) { return __builtin_##op##suffix(x); }  \
+#define FROM_LIBM(op, T, suffix)                               \
+  INLINE T op##_##T(T x) { return __builtin_##op##suffix(x); } \
   LANEWISE(op, T, T)
 
 #ifdef __AVX2__

@@ -85,12 +85,12 @@ INLINE hf64 log1p_hf64(hf64 x) {
   return PICK(x == 0, x, log_hf64(sum) + PICK(lost == lost, lost, splat_hf64(0)));
 }
 
-#define BY_HALVES(op)                                       \
-  INLINE f64 op##_f64(f64 x) { return __builtin_##op(x); }  \
-  INLINE vf64 op##_vf64(vf64 x) {                           \
-    halves_f64 both = {x};                                  \
-    UNROLLED(i, 2) both.half[i] = op##_hf64(both.half[i]);  \
-    return both.whole;                                      \
+#define BY_HALVES(op)                                      \
+  INLINE f64 op##_f64(f64 x) { return __builtin_##op(x); } \
+  INLINE vf64 op##_vf64(vf64 x) {                          \
+    halves_f64 both = {x};                                 \
+    UNROLLED(i, 2) both.half[i] = op##_hf64(both.half[i]); \
+    return both.whole;                                     \
   }
 
 #undef PICK

@@ -5,16 +5,16 @@
 #include "tw_cpu_vector.h"
 
 // The vector form of a scalar function, and the scalar form of a vector function.
-#define LANEWISE(op, T, Result)                                   \
+#define LANEWISE(op, T, Result)                                       \
   static inline __attribute__((unused)) v##Result op##_v##T(v##T x) { \
-    v##Result result;                                             \
-    for (int i = 0; i < W; ++i) result[i] = op##_##T(x[i]);       \
-    return result;                                                \
+    v##Result result;                                                 \
+    for (int i = 0; i < W; ++i) result[i] = op##_##T(x[i]);           \
+    return result;                                                    \
   }
-#define LANEWISE_2(op, T)                                          \
+#define LANEWISE_2(op, T)                                                \
   static inline __attribute__((unused)) v##T op##_v##T(v##T x, v##T y) { \
-    for (int i = 0; i < W; ++i) x[i] = op##_##T(x[i], y[i]);       \
-    return x;                                                      \
+    for (int i = 0; i < W; ++i) x[i] = op##_##T(x[i], y[i]);             \
+    return x;                                                            \
   }
 #define IN_ONE_LANE(op, T, Result) \
   INLINE Result op##_##T(T x) { return op##_v##T(splat_##T(x))[0]; }
@@ -80,34 +80,34 @@ IN_ONE_LANE(to_f8e4m3, f32, u8)
 IN_ONE_LANE(to_f8e5m2, f32, u8)
 
 // Float to integer truncates and saturates, and NaN gives 0. `limit` is the first value above the range.
-#define DEFINE_SATURATE(F, T, lowest, highest, limit)                                                        \
+#define DEFINE_SATURATE(F, T, lowest, highest, limit)                                                              \
   INLINE T to_##T##_##F(F x) { return x != x ? 0 : x <= (F)(lowest) ? lowest : x >= (F)(limit) ? highest : (T)x; } \
-  INLINE v##T to_##T##_v##F(v##F x) {                                                                        \
-    const vi32 is_low = CONVERT(x <= (F)(lowest), i32), is_high = CONVERT(x >= (F)(limit), i32);             \
-    const v##T inside = CONVERT(where_v##F(is_low | is_high | CONVERT(x != x, i32), splat_##F(0), x), T);    \
-    return where_v##T(is_low, splat_##T(lowest), where_v##T(is_high, splat_##T(highest), inside));           \
+  INLINE v##T to_##T##_v##F(v##F x) {                                                                              \
+    const vi32 is_low = CONVERT(x <= (F)(lowest), i32), is_high = CONVERT(x >= (F)(limit), i32);                   \
+    const v##T inside = CONVERT(where_v##F(is_low | is_high | CONVERT(x != x, i32), splat_##F(0), x), T);          \
+    return where_v##T(is_low, splat_##T(lowest), where_v##T(is_high, splat_##T(highest), inside));                 \
   }
 
-#define DEFINE_FLOAT(F, Bits, suffix)                                                      \
-  DEFINE_SATURATE(F, i32, INT32_MIN, INT32_MAX, 0x1p31)                                    \
-  DEFINE_SATURATE(F, u32, 0, UINT32_MAX, 0x1p32)                                           \
-  DEFINE_SATURATE(F, i64, INT64_MIN, INT64_MAX, 0x1p63)                                    \
-  DEFINE_SATURATE(F, u64, 0, UINT64_MAX, 0x1p64)                                           \
-  INLINE F abs_##F(F x) { return __builtin_fabs##suffix(x); }                              \
-  INLINE v##F abs_v##F(v##F x) { return (v##F)((v##Bits)x << 1 >> 1); }                    \
-  INLINE F maximum_##F(F x, F y) { return x > y || x != x ? x : y; }                       \
-  INLINE F minimum_##F(F x, F y) { return x < y || x != x ? x : y; }                       \
-  INLINE F mod_##F(F x, F y) {                                                             \
-    const F rest = __builtin_fmod##suffix(x, y);                                           \
+#define DEFINE_FLOAT(F, Bits, suffix)                                                              \
+  DEFINE_SATURATE(F, i32, INT32_MIN, INT32_MAX, 0x1p31)                                            \
+  DEFINE_SATURATE(F, u32, 0, UINT32_MAX, 0x1p32)                                                   \
+  DEFINE_SATURATE(F, i64, INT64_MIN, INT64_MAX, 0x1p63)                                            \
+  DEFINE_SATURATE(F, u64, 0, UINT64_MAX, 0x1p64)                                                   \
+  INLINE F abs_##F(F x) { return __builtin_fabs##suffix(x); }                                      \
+  INLINE v##F abs_v##F(v##F x) { return (v##F)((v##Bits)x << 1 >> 1); }                            \
+  INLINE F maximum_##F(F x, F y) { return x > y || x != x ? x : y; }                               \
+  INLINE F minimum_##F(F x, F y) { return x < y || x != x ? x : y; }                               \
+  INLINE F mod_##F(F x, F y) {                                                                     \
+    const F rest = __builtin_fmod##suffix(x, y);                                                   \
     return rest == 0 ? __builtin_copysign##suffix(0, y) : (rest < 0) != (y < 0) ? rest + y : rest; \
-  }                                                                                        \
-  INLINE F floordiv_##F(F x, F y) {                                                        \
-    const F rest = __builtin_fmod##suffix(x, y);                                           \
-    const F quotient = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0));              \
-    const F whole = __builtin_floor##suffix(quotient);                                     \
-    return y == 0 ? x / y : whole + (quotient - whole > (F)0.5);                           \
-  }                                                                                        \
-  LANEWISE_2(mod, F)                                                                       \
+  }                                                                                                \
+  INLINE F floordiv_##F(F x, F y) {                                                                \
+    const F rest = __builtin_fmod##suffix(x, y);                                                   \
+    const F quotient = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0));                      \
+    const F whole = __builtin_floor##suffix(quotient);                                             \
+    return y == 0 ? x / y : whole + (quotient - whole > (F)0.5);                                   \
+  }                                                                                                \
+  LANEWISE_2(mod, F)                                                                               \
   LANEWISE_2(floordiv, F)
 
 DEFINE_FLOAT(f32, u32, f)
@@ -137,19 +137,19 @@ INLINE vf32 divide(vf32 x, divisor y) {
 
 // x86's max and min give their second operand if either is NaN, which leaves only a NaN in the first to pass on.
 #if TW_AVX512
-#define DEFINE_EXTREME_VF32(op, instruction, beats)                                      \
-  INLINE vf32 op##_vf32(vf32 x, vf32 y) {                                                \
-    uint16_t is_number;                                                                  \
-    __asm__("vcmpordps %1, %1, %0" : "=Yk"(is_number) : "v"(x));                         \
-    __asm__(instruction " %1, %0, %0%{%2%}" : "+v"(x) : "v"(y), "Yk"(is_number));        \
-    return x;                                                                            \
+#define DEFINE_EXTREME_VF32(op, instruction, beats)                               \
+  INLINE vf32 op##_vf32(vf32 x, vf32 y) {                                         \
+    uint16_t is_number;                                                           \
+    __asm__("vcmpordps %1, %1, %0" : "=Yk"(is_number) : "v"(x));                  \
+    __asm__(instruction " %1, %0, %0%{%2%}" : "+v"(x) : "v"(y), "Yk"(is_number)); \
+    return x;                                                                     \
   }
 #elif defined(__AVX2__)
-#define DEFINE_EXTREME_VF32(op, instruction, beats)                  \
-  INLINE vf32 op##_vf32(vf32 x, vf32 y) {                            \
-    vf32 extreme;                                                    \
+#define DEFINE_EXTREME_VF32(op, instruction, beats)                      \
+  INLINE vf32 op##_vf32(vf32 x, vf32 y) {                                \
+    vf32 extreme;                                                        \
     __asm__(instruction " %2, %1, %0" : "=v"(extreme) : "v"(x), "v"(y)); \
-    return (vf32)((vi32)extreme | (x != x));                         \
+    return (vf32)((vi32)extreme | (x != x));                             \
   }
 #else
 #define DEFINE_EXTREME_VF32(op, instruction, beats) \
@@ -158,62 +158,62 @@ INLINE vf32 divide(vf32 x, divisor y) {
 DEFINE_EXTREME_VF32(maximum, "vmaxps", >)
 DEFINE_EXTREME_VF32(minimum, "vminps", <)
 
-#define DEFINE_EXTREME_VF64(op, beats)                                                        \
-  INLINE vf64 op##_vf64(vf64 x, vf64 y) {                                                     \
-    halves_f64 a = {x}, b = {y};                                                              \
-    UNROLLED(i, 2) {                                                                          \
-      const hi64 wins = (a.half[i] beats b.half[i]) | (a.half[i] != a.half[i]);               \
-      a.half[i] = (hf64)(((hi64)a.half[i] & wins) | ((hi64)b.half[i] & ~wins));               \
-    }                                                                                         \
-    return a.whole;                                                                           \
+#define DEFINE_EXTREME_VF64(op, beats)                                          \
+  INLINE vf64 op##_vf64(vf64 x, vf64 y) {                                       \
+    halves_f64 a = {x}, b = {y};                                                \
+    UNROLLED(i, 2) {                                                            \
+      const hi64 wins = (a.half[i] beats b.half[i]) | (a.half[i] != a.half[i]); \
+      a.half[i] = (hf64)(((hi64)a.half[i] & wins) | ((hi64)b.half[i] & ~wins)); \
+    }                                                                           \
+    return a.whole;                                                             \
   }
 DEFINE_EXTREME_VF64(maximum, >)
 DEFINE_EXTREME_VF64(minimum, <)
 
-#define DEFINE_INTEGER(T, U, bits, is_signed, suffix)                                                         \
-  INLINE T abs_##T(T x) { return is_signed && x < 0 ? -x : x; }                                               \
-  INLINE T maximum_##T(T x, T y) { return x > y ? x : y; }                                                    \
-  INLINE T minimum_##T(T x, T y) { return x < y ? x : y; }                                                    \
-  INLINE T floordiv_##T(T x, T y) {                                                                           \
-    if (y == 0 || (is_signed && y == (T)-1)) return x * y;                                                    \
-    if (__builtin_constant_p(y) && y > 0 && !(y & (y - 1))) return x >> __builtin_ctzll(y);                   \
-    return x / y - (is_signed && x % y != 0 && (x ^ y) < 0);                                                  \
-  }                                                                                                           \
-  INLINE T mod_##T(T x, T y) { return y == 0 ? 0 : x - floordiv_##T(x, y) * y; }                              \
-  INLINE T shl_##T(T x, T count) { return (U)count < bits ? (T)((U)x << count) : 0; }                         \
-  INLINE T shr_##T(T x, T count) { return (U)count < bits ? x >> count : x >> (bits - 1) >> 1; }              \
-  INLINE T popcount_##T(T x) { return __builtin_popcount##suffix((U)x); }                                     \
-  INLINE T clz_##T(T x) { return x ? __builtin_clz##suffix((U)x) : bits; }                                    \
-  INLINE T ffs_##T(T x) { return __builtin_ffs##suffix(x); }                                                  \
-  INLINE T reverse_bits_##T(T x) {                                                                            \
-    U y = __builtin_bswap##bits(x);                                                                           \
-    for (int step = 4; step; step /= 2) {                                                                     \
-      const U low = (U)-1 / ((1 << step) + 1);                                                                \
-      y = (y >> step & low) | (y & low) << step;                                                              \
-    }                                                                                                         \
-    return y;                                                                                                 \
-  }                                                                                                           \
-  INLINE v##T abs_v##T(v##T x) { return is_signed ? where_v##T(CONVERT(x < 0, i32), -x, x) : x; }             \
-  INLINE v##T maximum_v##T(v##T x, v##T y) { return where_v##T(CONVERT(x > y, i32), x, y); }                  \
-  INLINE v##T minimum_v##T(v##T x, v##T y) { return where_v##T(CONVERT(x < y, i32), x, y); }                  \
-  INLINE v##T shl_v##T(v##T x, v##T count) {                                                                  \
-    return (v##T)((v##U)x << (v##U)(count & (bits - 1))) & (v##T)((v##U)count < bits);                        \
-  }                                                                                                           \
-  INLINE v##T shr_v##T(v##T x, v##T count) {                                                                  \
-    return where_v##T(CONVERT((v##U)count < bits, i32), x >> (count & (bits - 1)), x >> (bits - 1) >> 1);     \
-  }                                                                                                           \
-  /* For a positive constant, which the compiler turns into shifts or a multiplication. */                    \
-  INLINE v##T floordiv_by_v##T(v##T x, T y) {                                                                 \
-    if (!(y & (y - 1))) return x >> __builtin_ctzll(y);                                                       \
-    const v##T flip = x >> (bits - 1) >> 1;                                                                   \
-    return (v##T)((v##U)(x ^ flip) / (U)y) ^ flip;                                                            \
-  }                                                                                                           \
-  INLINE v##T mod_by_v##T(v##T x, T y) { return x - floordiv_by_v##T(x, y) * y; }                             \
-  LANEWISE_2(floordiv, T)                                                                                     \
-  LANEWISE_2(mod, T)                                                                                          \
-  LANEWISE(popcount, T, T)                                                                                    \
-  LANEWISE(clz, T, T)                                                                                         \
-  LANEWISE(ffs, T, T)                                                                                         \
+#define DEFINE_INTEGER(T, U, bits, is_signed, suffix)                                                     \
+  INLINE T abs_##T(T x) { return is_signed && x < 0 ? -x : x; }                                           \
+  INLINE T maximum_##T(T x, T y) { return x > y ? x : y; }                                                \
+  INLINE T minimum_##T(T x, T y) { return x < y ? x : y; }                                                \
+  INLINE T floordiv_##T(T x, T y) {                                                                       \
+    if (y == 0 || (is_signed && y == (T)-1)) return x * y;                                                \
+    if (__builtin_constant_p(y) && y > 0 && !(y & (y - 1))) return x >> __builtin_ctzll(y);               \
+    return x / y - (is_signed && x % y != 0 && (x ^ y) < 0);                                              \
+  }                                                                                                       \
+  INLINE T mod_##T(T x, T y) { return y == 0 ? 0 : x - floordiv_##T(x, y) * y; }                          \
+  INLINE T shl_##T(T x, T count) { return (U)count < bits ? (T)((U)x << count) : 0; }                     \
+  INLINE T shr_##T(T x, T count) { return (U)count < bits ? x >> count : x >> (bits - 1) >> 1; }          \
+  INLINE T popcount_##T(T x) { return __builtin_popcount##suffix((U)x); }                                 \
+  INLINE T clz_##T(T x) { return x ? __builtin_clz##suffix((U)x) : bits; }                                \
+  INLINE T ffs_##T(T x) { return __builtin_ffs##suffix(x); }                                              \
+  INLINE T reverse_bits_##T(T x) {                                                                        \
+    U y = __builtin_bswap##bits(x);                                                                       \
+    for (int step = 4; step; step /= 2) {                                                                 \
+      const U low = (U)-1 / ((1 << step) + 1);                                                            \
+      y = (y >> step & low) | (y & low) << step;                                                          \
+    }                                                                                                     \
+    return y;                                                                                             \
+  }                                                                                                       \
+  INLINE v##T abs_v##T(v##T x) { return is_signed ? where_v##T(CONVERT(x < 0, i32), -x, x) : x; }         \
+  INLINE v##T maximum_v##T(v##T x, v##T y) { return where_v##T(CONVERT(x > y, i32), x, y); }              \
+  INLINE v##T minimum_v##T(v##T x, v##T y) { return where_v##T(CONVERT(x < y, i32), x, y); }              \
+  INLINE v##T shl_v##T(v##T x, v##T count) {                                                              \
+    return (v##T)((v##U)x << (v##U)(count & (bits - 1))) & (v##T)((v##U)count < bits);                    \
+  }                                                                                                       \
+  INLINE v##T shr_v##T(v##T x, v##T count) {                                                              \
+    return where_v##T(CONVERT((v##U)count < bits, i32), x >> (count & (bits - 1)), x >> (bits - 1) >> 1); \
+  }                                                                                                       \
+  /* For a positive constant, which the compiler turns into shifts or a multiplication. */                \
+  INLINE v##T floordiv_by_v##T(v##T x, T y) {                                                             \
+    if (!(y & (y - 1))) return x >> __builtin_ctzll(y);                                                   \
+    const v##T flip = x >> (bits - 1) >> 1;                                                               \
+    return (v##T)((v##U)(x ^ flip) / (U)y) ^ flip;                                                        \
+  }                                                                                                       \
+  INLINE v##T mod_by_v##T(v##T x, T y) { return x - floordiv_by_v##T(x, y) * y; }                         \
+  LANEWISE_2(floordiv, T)                                                                                 \
+  LANEWISE_2(mod, T)                                                                                      \
+  LANEWISE(popcount, T, T)                                                                                \
+  LANEWISE(clz, T, T)                                                                                     \
+  LANEWISE(ffs, T, T)                                                                                     \
   LANEWISE(reverse_bits, T, T)
 
 DEFINE_INTEGER(i32, u32, 32, true, )

@@ -49,10 +49,10 @@
 
 // Only the first `lanes` elements at `at` are touched.
 #if TW_AVX512
-#define MASKED(bits, vector, at, lanes, move)                                                               \
-  do {                                                                                                      \
-    const uint16_t mask = (1u << (lanes)) - 1;                                                              \
-    move(bits, vector, at, mask);                                                                           \
+#define MASKED(bits, vector, at, lanes, move)  \
+  do {                                         \
+    const uint16_t mask = (1u << (lanes)) - 1; \
+    move(bits, vector, at, mask);              \
   } while (0)
 #define MASKED_LOAD(bits, x, at, mask) \
   __asm__("vmovdqu" #bits " %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const __typeof__(x)*)(at)), "Yk"(mask))
@@ -75,19 +75,19 @@
 #define LOAD_PART_64(x, at, lanes) __builtin_memcpy(&x, at, (lanes) * sizeof *(at))
 #define STORE_PART_64(x, at, lanes) __builtin_memcpy(at, &x, (lanes) * sizeof *(at))
 
-#define DEFINE_TYPE(T, c_type, bits)                                                   \
-  typedef c_type T;                                                                    \
-  typedef c_type v##T __attribute__((vector_size(W * bits / 8), aligned(bits / 8)));   \
-  INLINE v##T splat_##T(T x) { return (v##T){EACH_LANE(LANE_VALUE, x)}; }              \
-  INLINE v##T load_##T(const T* at, int64_t lanes) {                                   \
-    if (lanes >= W) return *(const v##T*)at;                                           \
-    v##T x = {0};                                                                      \
-    LOAD_PART_##bits(x, at, lanes);                                                    \
-    return x;                                                                          \
-  }                                                                                    \
-  INLINE void store_##T(T* at, v##T x, int64_t lanes) {                                \
-    if (lanes >= W) *(v##T*)at = x;                                                    \
-    else STORE_PART_##bits(x, at, lanes);                                              \
+#define DEFINE_TYPE(T, c_type, bits)                                                 \
+  typedef c_type T;                                                                  \
+  typedef c_type v##T __attribute__((vector_size(W * bits / 8), aligned(bits / 8))); \
+  INLINE v##T splat_##T(T x) { return (v##T){EACH_LANE(LANE_VALUE, x)}; }            \
+  INLINE v##T load_##T(const T* at, int64_t lanes) {                                 \
+    if (lanes >= W) return *(const v##T*)at;                                         \
+    v##T x = {0};                                                                    \
+    LOAD_PART_##bits(x, at, lanes);                                                  \
+    return x;                                                                        \
+  }                                                                                  \
+  INLINE void store_##T(T* at, v##T x, int64_t lanes) {                              \
+    if (lanes >= W) *(v##T*)at = x;                                                  \
+    else STORE_PART_##bits(x, at, lanes);                                            \
   }
 
 DEFINE_TYPE(f64, double, 64)
@@ -105,22 +105,22 @@ DEFINE_TYPE(u64, uint64_t, 64)
 
 #define LANES ((vi32){EACH_LANE(LANE_NUMBER, )})
 // A vector of 64-bit lanes takes two registers. GCC compares such a vector one lane at a time, unless it is split.
-#define DEFINE_HALF(T)                                                  \
-  typedef T h##T __attribute__((vector_size(W * 4)));                   \
-  typedef union {                                                       \
-    v##T whole;                                                         \
-    h##T half[2];                                                       \
+#define DEFINE_HALF(T)                                \
+  typedef T h##T __attribute__((vector_size(W * 4))); \
+  typedef union {                                     \
+    v##T whole;                                       \
+    h##T half[2];                                     \
   } halves_##T;
 DEFINE_HALF(f64)
 DEFINE_HALF(i64)
 DEFINE_HALF(u64)
 
 #define LANE_DOUBLED(lane, _) 2 * lane
-#define COMPARE_HALVES(T, x, comparison, y)                                                          \
-  __extension__({                                                                                    \
-    const halves_##T sides[2] = {{x}, {y}};                                                          \
-    SHUFFLE((vi32)(sides[0].half[0] comparison sides[1].half[0]),                                    \
-            (vi32)(sides[0].half[1] comparison sides[1].half[1]), EACH_LANE(LANE_DOUBLED, ));        \
+#define COMPARE_HALVES(T, x, comparison, y)                                                   \
+  __extension__({                                                                             \
+    const halves_##T sides[2] = {{x}, {y}};                                                   \
+    SHUFFLE((vi32)(sides[0].half[0] comparison sides[1].half[0]),                             \
+            (vi32)(sides[0].half[1] comparison sides[1].half[1]), EACH_LANE(LANE_DOUBLED, )); \
   })
 
 // A register of addresses.
@@ -132,11 +132,11 @@ typedef uintptr_t pointers __attribute__((vector_size(POINTERS * sizeof(void*)),
 #define BITCAST(x, From, To) (((union { From from; To to; }){.from = (x)}).to)
 
 #ifdef __AVX2__
-#define DEFINE_WIDEN(T, instruction)                            \
-  INLINE vi32 widen_v##T(v##T x) {                              \
-    vi32 wide;                                                  \
-    __asm__(instruction " %1, %0" : "=v"(wide) : SOURCE(x));    \
-    return wide;                                                \
+#define DEFINE_WIDEN(T, instruction)                         \
+  INLINE vi32 widen_v##T(v##T x) {                           \
+    vi32 wide;                                               \
+    __asm__(instruction " %1, %0" : "=v"(wide) : SOURCE(x)); \
+    return wide;                                             \
   }
 // Clang spills a register to satisfy "vm", and gives no register to a vector of 8 bytes.
 #if defined(__clang__) && TW_AVX512
@@ -156,11 +156,11 @@ DEFINE_WIDEN(u8, "vpmovzxbd")
 DEFINE_WIDEN(i16, "vpmovsxwd")
 DEFINE_WIDEN(u16, "vpmovzxwd")
 
-#define DEFINE_WHERE(T, Mask)                                                       \
-  INLINE T where_##T(i32 condition, T x, T y) { return condition ? x : y; }         \
-  INLINE v##T where_v##T(vi32 condition, v##T x, v##T y) {                          \
-    const v##Mask mask = CONVERT(condition, Mask);                                  \
-    return (v##T)(((v##Mask)x & mask) | ((v##Mask)y & ~mask));                      \
+#define DEFINE_WHERE(T, Mask)                                               \
+  INLINE T where_##T(i32 condition, T x, T y) { return condition ? x : y; } \
+  INLINE v##T where_v##T(vi32 condition, v##T x, v##T y) {                  \
+    const v##Mask mask = CONVERT(condition, Mask);                          \
+    return (v##T)(((v##Mask)x & mask) | ((v##Mask)y & ~mask));              \
   }
 
 DEFINE_WHERE(f64, i64)
@@ -176,7 +176,7 @@ DEFINE_WHERE(u64, i64)
 
 #define LANE_XOR(lane, step) ((lane ^ step) % W)
 #define LANE_BELOW(lane, step) (lane >= step ? lane - step : W)
-#define EACH_STEP(apply, ...) \
+#define EACH_STEP(apply, ...)       \
   if (W > 8) apply(8, __VA_ARGS__); \
   if (W > 4) apply(4, __VA_ARGS__); \
   apply(2, __VA_ARGS__);            \

@@ -1,0 +1,45 @@
+// Part of tw_cpu_kernel.h: updates of cells that other threads may touch.
+
+// Sets `*cell` to `update`, an expression of `old`, and gives the old value.
+#define ATOMIC_UPDATE(T, cell, update)                                                              \
+  __extension__({                                                                                   \
+    T *at = (cell), old, fresh;                                                                     \
+    __atomic_load(at, &old, __ATOMIC_RELAXED);                                                      \
+    do fresh = (update);                                                                            \
+    while (!__atomic_compare_exchange(at, &old, &fresh, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); \
+    old;                                                                                            \
+  })
+
+// The same where one thread of the host runs all that can reach the cell.
+#define PLAIN_UPDATE(T, cell, update) \
+  __extension__({                     \
+    T *at = (cell), old = *at;        \
+    *at = (update);                   \
+    old;                              \
+  })
+
+#define ATOMIC_LOAD(T, cell)                       \
+  __extension__({                                  \
+    T found;                                       \
+    __atomic_load(cell, &found, __ATOMIC_RELAXED); \
+    found;                                         \
+  })
+
+// Clearing a copy of an operand and adding it up must take much less than the instances that add to it.
+enum { MOST_COPIED_CELLS = 1 << 15 };
+INLINE bool is_worth_a_copy(const tw_cpu_job* job, i64 cells, i64 instances) {
+  return cells <= MOST_COPIED_CELLS && 16.0 * cells * job->instances <= job->cycles * instances;
+}
+
+// Other threads may be adding to the operand itself, under the lock or atomically.
+#define ADD_COPY(T, job, tensor, rank, copy, rows, columns)                                          \
+  do {                                                                                               \
+    tw_cpu_lock(&job->lock);                                                                         \
+    for (i64 row = 0; row < (rows); ++row)                                                           \
+      for (i64 column = 0; column < (columns); ++column) {                                           \
+        const T added = copy[row * (columns) + column];                                              \
+        T* const to = (T*)tensor.data + row * tensor.strides[0] + column * tensor.strides[rank - 1]; \
+        if (added != 0) ATOMIC_UPDATE(T, to, old + added);                                           \
+      }                                                                                              \
+    tw_cpu_unlock(&job->lock);                                                                       \
+  } while (0)

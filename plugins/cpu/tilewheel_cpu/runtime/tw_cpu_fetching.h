@@ -1,0 +1,34 @@
+// Part of tw_cpu_kernel.h: fetching the next tile into the cache.
+
+// `offset` elements past `data`, which may lie outside the array.
+#define PREFETCH(data, offset) \
+  __builtin_prefetch((const void*)((uintptr_t)(data) + (uintptr_t)(offset) * sizeof *(data)), 0, 2)
+
+// How far a loop's variable moves next, if all the loops inside it wrap around. Sets whether it does so too.
+INLINE i64 next_move(bool* wraps, i64 at, i64 start, i64 stop, i64 step) {
+  if (!*wraps) return 0;
+  *wraps = at + step >= stop;
+  return *wraps ? start - at : step;
+}
+
+// Whether the operands are too large for the threads' L2.
+INLINE bool is_streaming(const tw_cpu_job* job) { return job->operand_bytes >= 0x1p20 * job->threads; }
+
+// The part of the next tile to fetch, out of 2^16: what L2 has room for, if that is worth the trouble.
+INLINE i64 prefetch_reach(const tw_cpu_job* job, i64 tile_bytes) {
+  enum { ROOM = 256 << 10 };
+  if (!is_streaming(job) || tile_bytes > 4 * ROOM) return 0;
+  return tile_bytes <= ROOM ? 1 << 16 : ((i64)ROOM << 16) / tile_bytes;
+}
+
+INLINE bool is_too_large_to_cache(const tw_cpu_job* job) { return job->operand_bytes >= 32 << 20; }
+
+// The element to fetch at place `at` of a row, in a pass that covers `length` from `start` on, out of 2^16.
+INLINE i64 part_of(i64 count, i64 at, i64 start, i64 length, i64 reach) {
+  return (count * (start * reach >> 16) + at * (length * reach >> 16)) >> 16;
+}
+
+// The cache lines of `length` spans, out of 2^16.
+#define PREFETCH_SPAN(data, offset, length)                                        \
+  UNROLLED(line, (int)((span * sizeof *(data) * (length) + (64 << 16) - 1) >> 22)) \
+  PREFETCH((const char*)(data), (offset) * (i64)sizeof *(data) + 64 * line)
