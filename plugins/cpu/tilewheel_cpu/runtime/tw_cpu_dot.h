@@ -22,6 +22,7 @@ typedef struct {
   char* work;  // TW_CPU_DOT_WORK bytes, 64-byte aligned
 } tw_cpu_dot;
 
+// Packed panels in up to 512 KiB, then converted rows in 192, then joined segments in 128.
 #define TW_CPU_DOT_WORK (832 << 10)
 
 // How many segments of this depth make one pass over the result.

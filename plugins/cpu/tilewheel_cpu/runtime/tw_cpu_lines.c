@@ -45,24 +45,25 @@ INLINE run inside_of(const tw_cpu_line* line) {
     STORE_EVEN(bits, to + W, high);                        \
   } while (0)
 #else
-#define STORE_PAIRS(T, bits, to, x) UNROLLED(lane, W) (to)[2 * lane] = x[lane]
+#define STORE_PAIRS STORE_EACH
 #endif
+#define STORE_EACH(T, bits, to, x) UNROLLED(lane, W) (to)[2 * lane] = x[lane]
 
 // Pitches are in elements here. Reversals and pairs move a vector at a time.
-#define DEFINE_COPY(T, bits, has_vectors)                                                                      \
+#define DEFINE_COPY(T, bits, store_pairs)                                                                      \
   static void copy_##T(T* to, int64_t to_pitch, const T* from, int64_t from_pitch, int64_t count) {            \
     int64_t i = 0;                                                                                             \
-    for (; has_vectors && from_pitch * to_pitch == -1 && i + W <= count; i += W) {                             \
+    for (; bits < 64 && from_pitch * to_pitch == -1 && i + W <= count; i += W) {                               \
       const v##T x = load_##T(from_pitch < 0 ? from - i - W + 1 : from + i, W);                                \
       store_##T(from_pitch < 0 ? to + i : to - i - W + 1, SHUFFLE(x, x, EACH_LANE(LANE_REVERSED, )), W);       \
     }                                                                                                          \
-    for (; has_vectors && from_pitch == 2 && i + W <= count; i += W) {                                         \
+    for (; bits < 64 && from_pitch == 2 && i + W <= count; i += W) {                                           \
       const v##T low = load_##T(from + 2 * i, W), high = load_##T(from + 2 * i + W - 1, W);                    \
       store_##T(to + i, SHUFFLE(low, high, EACH_LANE(LANE_EVEN, )), W);                                        \
     }                                                                                                          \
-    for (; has_vectors && to_pitch == 2 && i + W <= count; i += W) {                                           \
+    for (; bits < 64 && to_pitch == 2 && i + W <= count; i += W) {                                             \
       const v##T x = load_##T(from + i, W);                                                                    \
-      STORE_PAIRS(T, bits, to + 2 * i, x);                                                                     \
+      store_pairs(T, bits, to + 2 * i, x);                                                                     \
     }                                                                                                          \
     for (; from_pitch == 0 && to_pitch == 1 && i + W <= count; i += W) store_##T(to + i, splat_##T(*from), W); \
     _Pragma("GCC unroll 4") for (; i < count; ++i) to[i * to_pitch] = from[i * from_pitch];                    \
@@ -71,7 +72,7 @@ INLINE run inside_of(const tw_cpu_line* line) {
   /* Writes each element `times` times, but the first `skipped` times fewer. */                                \
   static void repeat_##T(T* to, const T* from, int64_t pitch, int64_t count, int times, int skipped) {         \
     T* const end = to + count;                                                                                 \
-    for (; has_vectors && times == 2 && pitch == 1 && !skipped && to + 2 * W <= end; to += 2 * W, from += W) { \
+    for (; bits < 64 && times == 2 && pitch == 1 && !skipped && to + 2 * W <= end; to += 2 * W, from += W) {   \
       const v##T x = load_##T(from, W);                                                                        \
       store_##T(to, SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 0)), W);                                             \
       store_##T(to + W, SHUFFLE(x, x, EACH_LANE(LANE_OF_HALF, 1)), W);                                         \
@@ -86,10 +87,10 @@ INLINE run inside_of(const tw_cpu_line* line) {
     }                                                                                                          \
   }
 
-DEFINE_COPY(u8, 8, true)
-DEFINE_COPY(u16, 16, true)
-DEFINE_COPY(u32, 32, true)
-DEFINE_COPY(u64, 32, false)
+DEFINE_COPY(u8, 8, STORE_PAIRS)
+DEFINE_COPY(u16, 16, STORE_PAIRS)
+DEFINE_COPY(u32, 32, STORE_PAIRS)
+DEFINE_COPY(u64, 64, STORE_EACH)
 
 #define BY_SIZE(bytes, function, to, ...)                 \
   (bytes == 4   ? function##_u32((u32*)(to), __VA_ARGS__) \
