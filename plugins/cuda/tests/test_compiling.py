@@ -127,6 +127,20 @@ def test_a_strided_window_is_a_box_while_the_engine_can_step_so_far(examples):
     assert "apart[1] = (int64_t)scalar(0);" in tables and "(int64_t)scalar(0) <= 8" in tables
 
 
+def test_only_an_exclusive_operand_that_is_written_whole_goes_uncleared():
+    @kernel
+    def line(x: f32[N], out: tw.Exclusive[f32[N]]):
+        for i, n in grid(range(3), tw.tiles(N)):
+            out[n] += x[n] * i
+
+    @kernel
+    def diagonal(x: f32[N], out: tw.Exclusive[f32[N, N]]):
+        for i, n in grid(range(3), tw.tiles(N)):
+            out[n, n] += x[n] * i
+
+    assert ".fills_parts = 0" not in printed(line)[1] and ".fills_parts = 1" not in printed(diagonal)[1]
+
+
 def test_unaligned_long_rows_move_as_vectors(examples):
     ptx = compiled(examples["softmax"], "sm_90a", only="_11", T=tw.bf16).ptx.decode()
     assert all(re.search(each, ptx) for each in (r"ld\.global(\.nc)?\.v4", r"st\.global\.cs\.v4", r"prefetch\.global"))

@@ -72,6 +72,18 @@ def test_exclusive_sums_repeat_their_bits_in_any_strides(torch, target):
     assert all(torch.equal(totals(x), totals(x)) for _ in range(5))
 
 
+@pytest.mark.parametrize("rows", [0, 1, 50])
+def test_exclusive_cells_that_nothing_adds_to_end_as_zero(torch, target, rows):
+    @kernel
+    def diagonal(x: f32[M, N], out: Exclusive[f32[N, N]]):
+        for i, n in grid(range(M), tiles(N)):
+            out[n, n] += x[i, n]
+
+    x, out = torch.ones(rows, 40, device="cuda"), torch.ones(40, 40, device="cuda")
+    assert torch.equal(tw.compile(diagonal, target)(x, out), torch.diag(x.sum(0)))
+    assert torch.equal(tw.compile(column_totals, target)(x, out[0].fill_(1)), x.sum(0))
+
+
 def test_allocates_nothing_but_outputs(torch, examples, target):
     attention = tw.compile(examples["causal_attention"], target)
     q = torch.randn(1, 8, 4096, 128, device="cuda", dtype=torch.bfloat16)

@@ -52,26 +52,25 @@ class Cells:
         """Takes the widest vector for which the host can vouch, or else what the case allows without it."""
         emitter, case = self.emitter, self.emitter.schedule.case
         axis, dimension = case.contiguous_axis(self.access), case.dimension(memory)
-        widest = emitter.vector_bits(memory.dtype, emitter.schedule.bits([axis]), registers) if axis else ()
-        for count in range(len(widest), 0, -1) if axis and case.is_aligned else ():
-            assert axis
+        if axis is None:
+            if case.is_aligned and emitter.in_threads and is_copy(self.access):
+                self._ask_for_unit_stride(memory)
+            return
+        widest = emitter.vector_bits(memory.dtype, emitter.schedule.bits([axis]), registers)
+        for count in range(len(widest), 0, -1) if case.is_aligned else ():
             if (proof := emitter.facts.vector(self.access, axis, 1 << count)) is not None:
                 self.vector, self.unit_dimension = widest[:count], dimension
                 emitter.conditions += proof
                 emitter.together = {**emitter.together, **dict.fromkeys(self.vector, 0)}
                 return
-        is_dense = axis is case.dense_axis if axis else case.is_aligned and emitter.in_threads and is_copy(self.access)
-        if is_dense or case.is_long(axis):
-            self.unit_dimension = dimension
-            emitter.conditions += emitter.facts.aligned(memory, 1) or ()
-        if (
-            axis
-            and case.is_long(axis)
-            and widest
-            and emitter.dialect.address
-            and runs_along(self.access, axis, dimension)
-        ):
+        if axis is case.dense_axis or case.is_long(axis):
+            self._ask_for_unit_stride(memory)
+        if case.is_long(axis) and widest and emitter.dialect.address and runs_along(self.access, axis, dimension):
             self.vector, self.is_loose = widest, True
+
+    def _ask_for_unit_stride(self, memory: ir.GlobalOperand) -> None:
+        self.unit_dimension = self.emitter.schedule.case.dimension(memory)
+        self.emitter.conditions += self.emitter.facts.aligned(memory, 1) or ()
 
     def conditions(self, position: Position) -> list[str]:
         conditions = self.inside(position)

@@ -85,5 +85,5 @@ def _add_in_turn(emitter: Emitter, node: ir.Store, layout: Layout) -> None:
         with emitter.when(owner_conditions(layout)):
             memory.write(emitter, node, layout, _sum(emitter, memory.read(emitter, node, layout, "old", None), value))
         return
-    if is_steady and all(map(emitter.facts.spans, node.indices, node.memory.extents)):
+    if is_steady and emitter.facts.covers(node):
         turns.assigned.add(node.memory)

@@ -104,8 +104,12 @@ class Facts:
         number, size = ir.constant(index), ir.constant(extent)
         return number is not None and size is not None and 0 <= number < size
 
-    def spans(self, index: Value, extent: Value) -> bool:
-        """Whether the grid's instances between them give `index` every value below `extent`."""
+    def covers(self, store: ir.Store) -> bool:
+        """Whether the grid's instances between them give a store every cell of its memory."""
+        variables = {index.axes or index for index in store.indices}
+        return len(variables) == len(store.indices) and all(map(self._spans, store.indices, store.memory.extents))
+
+    def _spans(self, index: Value, extent: Value) -> bool:
         if isinstance(index, Index) and index.part == "lanes" and index.axis.extent:
             return index.axis.extent is extent
         is_lanes = isinstance(index, Index) and index.part == "lanes"

@@ -23,7 +23,6 @@ from tilewheel_simt import (
     thread_position,
 )
 
-FMA = (MatrixShape("fma", 16, 32, 8, ir.f32, ir.f32),)
 _VECTOR_BITS = 2
 
 
@@ -31,7 +30,7 @@ _VECTOR_BITS = 2
 class Fma(MatrixUnit):
     contiguous: frozenset[ir.Axis | None]
     """The axes along which the sides lie in memory."""
-    shapes: tuple[MatrixShape, ...] = FMA
+    shapes: tuple[MatrixShape, ...] = (MatrixShape("fma", 16, 32, 8, ir.f32, ir.f32),)
 
     def layout(
         self, shape: MatrixShape, rows: Sequence[Bit], columns: Sequence[Bit], thread_bits: int, whole_rows: bool

@@ -52,7 +52,7 @@ class Repertoire:
         for case in dot_cases(program):
             looped = streamed(program, case)
             usual = self.chained if is_chained(program) else self.products
-            if ragged_level(lifted := lift_loop(looped, ragged=True)) and (groups := _most_groups(lifted)):
+            if ragged_level(lifted := lift_loop(looped, ragged=True)) and (groups := _group_count(lifted)):
                 yield looped, replace(case, conditions=(f"{_MOST_GROUPS + 1} <= {groups}",)), usual[len(usual) // 2]
                 looped, case = lifted, replace(case, conditions=(f"{groups} <= {_MOST_GROUPS}",))
             elif batched := tile_batch(looped, _BATCH):
@@ -62,8 +62,8 @@ class Repertoire:
                 yield from ((looped, replace(case, transposed=frozenset([load.memory])), x) for x in self.transposed)
 
 
-def _most_groups(program: ir.Program) -> str | None:
-    """A host's expression for at least the number of groups."""
+def _group_count(program: ir.Program) -> str | None:
+    """A host's expression for about how many groups there are."""
     host, factors = host_expressions(program), []
     for level in group_levels(program):
         if not all(bound in host for bound in ir.bounds(level)):
