@@ -7,10 +7,10 @@ from pathlib import Path
 for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(variable, None)
 
-from benchmarks import chart, cpu, llm, overheads  # noqa: E402
+from benchmarks import chart, cpu, cpu_wide, llm, overheads  # noqa: E402
 
 results = []
-for group in (cpu.measure(), llm.measure()):
+for group in (cpu.measure(), llm.measure(), cpu_wide.measure()):
     for result in group:
         print(result, flush=True)
         results.append(result)

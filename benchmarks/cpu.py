@@ -18,7 +18,7 @@ import tilewheel as tw
 import torch
 from torch.nn import functional
 
-from benchmarks.timing import OURS, Result, race
+from benchmarks.timing import OURS, Contestants, Result, race
 
 EXAMPLES = runpy.run_path(str(Path(__file__).parents[1] / "examples/kernels/src/tilewheel_examples/kernels.py"))
 GENERATOR = torch.Generator().manual_seed(0)
@@ -45,7 +45,7 @@ def matmul_f32() -> Iterator[Result]:
     ratios = []
     for m, n, k in MATMUL_SHAPES:
         a, b, out = random(m, k), random(k, n), torch.empty(m, n)
-        contestants = {
+        contestants: Contestants = {
             OURS: checked(functools.partial(example("matmul"), a, b, out), a @ b),
             "NumPy": functools.partial(np.matmul, a.numpy(), b.numpy(), out=out.numpy()),
             "PyTorch": functools.partial(torch.matmul, a, b, out=out),
@@ -61,7 +61,8 @@ def linear_gelu() -> Iterator[Result]:
     a, b, bias, out = random(n, n) / 32, random(n, n), random(n), torch.empty(n, n)
 
     def with_torch() -> torch.Tensor:
-        return torch.ops.aten.gelu_(torch.addmm(bias, a, b, out=out), approximate="tanh")
+        torch.ops.aten.gelu_(torch.addmm(bias, a, b, out=out), approximate="tanh")
+        return out
 
     ours = checked(functools.partial(example("linear_gelu"), a, b, bias, out), with_torch().clone())
     yield race("linear_gelu f32 1024³", 2e-9 * n**3, "GFLOP/s", {OURS: ours, "PyTorch": with_torch}, target=1.1)
@@ -71,7 +72,7 @@ def matmul_bf16() -> Iterator[Result]:
     n = 2048
     a, b, out = (random(n, n, dtype=torch.bfloat16) for _ in range(3))
     wide = [tensor.float().numpy() for tensor in (a, b, out)]
-    contestants = {
+    contestants: Contestants = {
         OURS: checked(functools.partial(example("matmul"), a, b, out), a.float() @ b.float(), 3e-3),
         "NumPy in f32": functools.partial(np.matmul, *wide),
     }
@@ -90,13 +91,13 @@ def rows() -> Iterator[Result]:
         torch.linalg.vector_norm(x, dim=1, keepdim=True, out=squares)
         return torch.mul(x, (squares.square() / n + 1e-6).rsqrt(), out=out).mul_(weight)
 
-    pairs = {
+    pairs: dict[str, tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]] = {
         "softmax": (functools.partial(example("softmax"), x, out), lambda: torch.softmax(x, 1, out=out)),
         "rms_norm": (functools.partial(example("rms_norm"), x, weight, out), rms_norm),
     }
     for name, (ours, theirs) in pairs.items():
-        contestants = {OURS: checked(ours, theirs().clone()), "PyTorch": theirs, "a copy": lambda: out.copy_(x)}
-        result = race(f"{name} f32 {m}×{n}", 8e-9 * m * n, "GB/s", contestants)
+        contestants: Contestants = {OURS: checked(ours, theirs().clone()), "PyTorch": theirs}
+        result = race(f"{name} f32 {m}×{n}", 8e-9 * m * n, "GB/s", contestants | {"a copy": lambda: out.copy_(x)})
         yield result.against("PyTorch", target=1.3)
         yield result.against("a copy", target=0.8)
 
@@ -105,7 +106,7 @@ def attention() -> Iterator[Result]:
     shape = batch, heads, length, size = 1, 8, 2048, 64
     q, k, v, out = (random(*shape) for _ in range(4))
     theirs = functools.partial(functional.scaled_dot_product_attention, q, k, v, is_causal=True)
-    contestants = {
+    contestants: Contestants = {
         OURS: checked(functools.partial(example("causal_attention"), q, k, v, out), theirs()),
         "PyTorch": theirs,
     }

@@ -104,13 +104,13 @@ def cumsum(m: int, n: int) -> Work:
 def histogram(size: int) -> Work:
     """A core adds to one bin a cycle at best, so memory is not its limit."""
     x = torch.randint(256, (size,), dtype=torch.uint8)
-    peers = {"PyTorch": lambda: torch.bincount(x), "NumPy": lambda: np.bincount(x.numpy())}
+    peers: Peers = {"PyTorch": lambda: torch.bincount(x), "NumPy": lambda: np.bincount(x.numpy())}
     return Work(EXAMPLES["histogram"], [x], [torch.zeros(256, dtype=torch.int32)], peers)
 
 
 def product(kernel: tw.Kernel, a: Tensor, b: Tensor) -> Work:
     out = a @ b
-    peers = {
+    peers: Peers = {
         "PyTorch": lambda: torch.matmul(a, b, out=out),
         "NumPy": functools.partial(np.matmul, a.numpy(), b.numpy(), out=out.numpy()),
     }
@@ -142,7 +142,7 @@ def grouped_matmul(experts: int, m: int, n: int, k: int) -> Work:
             matmul(x[start:stop], weight[expert], out=out[start:stop])
         return out
 
-    peers = {
+    peers: Peers = {
         "PyTorch": functools.partial(each_expert, torch.matmul, x, weight, out),
         "NumPy": functools.partial(each_expert, np.matmul, x.numpy(), weight.numpy(), out.numpy()),
     }
@@ -158,7 +158,7 @@ def gated_mlp(m: int, n: int, k: int) -> Work:
 def linear_int8(m: int, n: int, k: int) -> Work:
     x, weight, scale = random(m, k), torch.randint(-128, 128, (n, k), dtype=torch.int8), random(n)
     widened, narrow_x, narrow_scale = weight * scale[:, None], x.bfloat16(), scale.bfloat16()
-    peers = {
+    peers: Peers = {
         "PyTorch, f32 weights": lambda: x @ widened.T,
         "PyTorch, bf16 rows": lambda: torch._weight_int8pack_mm(narrow_x, weight, narrow_scale),
     }
@@ -178,7 +178,7 @@ def changed_attention(kernel: tw.Kernel, heads: int, length: int, size: int, win
     mask = is_seen(0, 0, torch.arange(length)[:, None], torch.arange(length))
     blocks = flex.create_block_mask(is_seen, None, None, length, length, device="cpu")
     compiled = torch.compile(flex.flex_attention, dynamic=False)
-    peers = {
+    peers: Peers = {
         "PyTorch": (
             (lambda: capped(q @ k.mT * size**-0.5).masked_fill_(~mask, -torch.inf).softmax(-1) @ v)
             if cap
@@ -201,7 +201,7 @@ def conv2d(side: int, channels: int, filters: int, window: int, stride: int, bat
     x, w = random(batch, side, side, channels), random(window, window, channels, filters)
     out, pad = random(batch, side // stride, side // stride, filters), window // 2
     image, weight = x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
-    peers = {"oneDNN": lambda: functional.conv2d(image, weight, stride=stride, padding=pad).permute(0, 2, 3, 1)}
+    peers: Peers = {"oneDNN": lambda: functional.conv2d(image, weight, stride=stride, padding=pad).permute(0, 2, 3, 1)}
     flops = 2 * out.numel() * w.numel() // filters
     return Work(EXAMPLES["conv2d"], [x, w], [out], peers, flops, {"stride": stride, "pad": pad})
 

@@ -1,4 +1,7 @@
-"""SmolLM2 through the installed `examples/llm`, beside `transformers`. Run alone as `python -m benchmarks.llm`."""
+"""SmolLM2 through the installed `examples/llm`, beside `transformers` and llama.cpp.
+
+Run alone as `python -m benchmarks.llm`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks import llama_cpp
 from benchmarks.timing import OURS, Result, race
 
 PACKAGE = Path(__file__).parents[1] / "examples" / "llm"
@@ -55,6 +60,22 @@ def _prefill(model: Any, prompt: list[int]) -> None:
     next(model.generate(prompt, 1))
 
 
+def _beside_llama_cpp(model: Any, prompt: list[int], folder: Path, scratch: Path) -> Result:
+    """Each takes turns at the same 64 tokens, and its best turn counts."""
+    count, files = 64, {f"llama.cpp {name}": scratch / f"{name}.gguf" for name in llama_cpp.FORMATS}
+    for name, path in zip(llama_cpp.FORMATS, files.values(), strict=True):
+        llama_cpp.write_gguf(folder, path, name)
+    rates = dict.fromkeys([OURS, *files], 0.0)
+    for _ in range(3):
+        next(tokens := model.generate(prompt, count + 1))
+        start = time.perf_counter()
+        _advance(tokens, count)
+        rates[OURS] = max(rates[OURS], count / (time.perf_counter() - start))
+        for name, path in files.items():
+            rates[name] = max(rates[name], llama_cpp.decoding_rate(path, len(prompt), count))
+    return Result("SmolLM2 decoding", "tokens/s", rates, target=1.0)
+
+
 def _measure(site: str) -> Iterator[Result]:
     sys.path.insert(0, site)
     llm = importlib.import_module("tilewheel_llm")
@@ -62,6 +83,8 @@ def _measure(site: str) -> Iterator[Result]:
     prompt, size = llm.Chat(folder).encode(PROMPT), (folder / "model.safetensors").stat().st_size
     models = {OURS: llm.Model(folder)}
     models |= {f"transformers {name}": Peer(folder, getattr(torch, name)) for name in ("float32", "bfloat16")}
+
+    yield _beside_llama_cpp(models[OURS], prompt, folder, Path(site))
 
     streams = {name: model.generate(prompt, 2000) for name, model in models.items()}
     contestants = {name: functools.partial(_advance, tokens, STEPS) for name, tokens in streams.items()}

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+Contestants = dict[str, Callable[[], object]]
+
 OURS = "tilewheel"
 PAUSE = 0.25
 """Between turns, since another library's idle threads spin for a while."""
@@ -53,7 +55,8 @@ def race(
         for name, call in contestants.items():
             time.sleep(PAUSE)
             call()
-            times, until = [], time.perf_counter() + seconds
+            times: list[float] = []
+            until = time.perf_counter() + seconds
             while (start := time.perf_counter()) < until or len(times) < 2:
                 call()
                 times.append(time.perf_counter() - start)
