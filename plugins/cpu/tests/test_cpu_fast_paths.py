@@ -68,19 +68,35 @@ def test_reversed_strided_and_repeated_lines(target, dtype, between_guard_pages)
 
 
 @kernel
-def transposed(x: Bits[M, N], out: Out[Bits[N, M]]):
+def transposed(x: Bits[M, N], out: Out[Bits[N, K]]):
     for m, n in grid(tiles(M), tiles(N)):
-        out[n, m] = x[m, n]
+        padded(out, 0)[n, m] = x[m, n]
+
+
+@kernel
+def transposed_and_used(x: Bits[M, N], out: Out[Bits[N, K]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        padded(out, 0)[n, m] = x[m, n] + 0
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32, np.float64])
-def test_transposes_of_every_size_of_element(target, dtype, between_guard_pages):
-    compiled = tw.compile(transposed, target)
-    # The last is large enough for its stores to pass the cache by.
-    for m, n in [(1, 1), (16, 64), (131, 517), (2051, 8200 // np.dtype(dtype).itemsize)]:
+@pytest.mark.parametrize("transposing", [transposed, transposed_and_used], ids=["moved", "used"])
+def test_transposes_of_every_size_of_element(target, dtype, transposing, between_guard_pages):
+    compiled, large = tw.compile(transposing, target), 8200 // np.dtype(dtype).itemsize
+    # The last two are large enough for their stores to pass the cache by.
+    for m, n, width, pitch in [
+        (1, 1, 1, 9),
+        (131, 517, 131, 140),
+        (70, 64, 50, 64),
+        (1100, large, 1100, 1152),
+        (1100, large, 1100, 1111),
+    ]:
         x = between_guard_pages(whole_numbers(m, n, dtype=dtype, low=0, high=250), True)
-        np.testing.assert_array_equal(compiled(x), x.T)
-    np.testing.assert_array_equal(compiled(x[:200, :300].T), x[:200, :300])
+        got, expected = np.full((2, n, pitch), 251, dtype)
+        expected[:, 3 : 3 + width] = x.T[:, :width]
+        compiled(x, got[:, 3 : 3 + width])
+        np.testing.assert_array_equal(got, expected)
+    np.testing.assert_array_equal(compiled(x[:200, :300].T, np.zeros((200, 300), dtype)), x[:200, :300])
 
 
 @kernel

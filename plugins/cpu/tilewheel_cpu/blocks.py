@@ -139,18 +139,14 @@ class Blocks:
         code, store, buffer = self.code, borrowing.store, borrowing.buffer
         (*outer, rows, columns), rank, position = buffer.axes, len(store.indices), Position(code)
         is_borrowed, start, pitch = map(code.names.fresh, ("is_in_output", buffer.name, "pitch"))
-        inside, offset = position.locate(store, at_start=buffer.axes)
-        ends = [
-            f"{code.start(axis)} + {code.count(axis)} <= {code.scalar(extent)}"
-            for axis, extent in zip(buffer.axes, store.memory.extents[-len(buffer.axes) :], strict=True)
-        ]
+        offset = position.locate(store, at_start=buffer.axes)[1]
         strides = [code.stride(store.memory, place) for place in range(rank - len(buffer.axes), rank)]
         tests = [f"{code.count(columns)} % 16 == 0", f"{strides[-1]} == 1"]
         # The rows of several axes must be evenly spaced.
         for place, axis in enumerate(outer):
             volume = " * ".join(map(code.count, buffer.axes[place + 1 : -1]))
             tests.append(f"({code.count(axis)} == 1 || {strides[place]} == {volume} * {strides[-2]})")
-        code.line(f"const bool {is_borrowed} = {' && '.join(filter(None, [*tests, inside, *ends]))};")
+        code.line(f"const bool {is_borrowed} = {' && '.join([*tests, *position.box_is_inside(store)])};")
         memory = f"{code.names.of(store.memory)} + ({offset})"
         code.line(f"{value_type(buffer.dtype)}* const {start} = {is_borrowed} ? {memory} : {code.buffer(buffer)};")
         code.line(f"const i64 {pitch} = {is_borrowed} ? {strides[-2]} : {code.pitch(buffer, rows)};")

@@ -12,7 +12,7 @@ from tilewheel import ir
 from tilewheel.ir import Axis
 
 from tilewheel_cpu.code import Code
-from tilewheel_cpu.layout import line_along
+from tilewheel_cpu.layout import place_of
 from tilewheel_cpu.lines import list_lines, list_lines_of_tile
 from tilewheel_cpu.products import Product, Side
 from tilewheel_cpu.spellings import memory_type
@@ -107,13 +107,7 @@ class Dots:
                     list_lines_of_tile(code, value, along, axes, lines, f"{lines}_spare")
 
         if len(side.along) > 1:
-            usual, other = (_stride(code, value, axis) for axis in side.along)
+            assert isinstance(value, ir.Load)
+            usual, other = (code.stride(value.memory, place_of(value, axis)) for axis in side.along)
             print_lines(side.along[1], f"if ({usual} != 1 && {other} == 1)")
         print_lines(side.along[0], "else" * (len(side.along) > 1))
-
-
-def _stride(code: Code, load: ir.Value, axis: Axis) -> str:
-    assert isinstance(load, ir.Load)
-    line = line_along(load, axis)
-    assert line is not None
-    return code.stride(load.memory, line.place)

@@ -29,7 +29,7 @@ class Nest:
     written: set[ir.Memory] = field(default_factory=set)
     """The writable memories that it touches."""
     crossing: Axis | None = None
-    """If its one root is a load that must be transposed, the axis along which that lies in memory."""
+    """If its one root is a transposing load, or a store of one, the axis along which that lies in memory."""
 
 
 Step = Nest | Product | Node
@@ -123,11 +123,21 @@ class Fusion:
                 if node not in roots:
                     self._unused.add(node)
                     continue
-                if node in costs and self._can_inline(node, roots[node], costs[node]):
+                is_cheap = node in costs and self._can_inline(node, roots[node], costs[node])
+                if is_cheap or self._is_only_moved(node, roots[node]):
                     self.inlined.add(node)
                     served = roots[node]
             for value in self._inputs(node):
                 roots.setdefault(value, set()).update(served)
+
+    def _is_only_moved(self, value: Value, roots: set[Node]) -> bool:
+        """Whether it is a transposing load that one store takes as it is, so that it needs no tile."""
+        match [*roots]:
+            case [ir.Store(memory, indices) as store] if store.value is value and isinstance(value, ir.Load):
+                is_box = ir.classify(store).kind is ir.AccessKind.TENSOR and loop_axes(store) == value.axes
+                is_plain = memory.mode is ir.Mode.OUT and value.memory.mode is ir.Mode.IN and value not in indices
+                return bool(self._layout.crossing(value)) and is_box and is_plain
+        return False
 
     def _can_inline(self, value: Value, roots: set[Node], cost: int) -> bool:
         root = next(iter(roots))
@@ -183,7 +193,7 @@ class Fusion:
         # A reduction is complete only after its nest.
         earliest = max((made_by[v] + isinstance(v, ir.Reduce) for v in leaves if v in made_by), default=0)
         earliest = max(earliest, len(steps) - (1 if written else _LOOK_BACK))
-        crossing = self._layout.crossing(root)
+        crossing = self._layout.crossing(root.value if isinstance(root, ir.Store) and root.value in inlined else root)
         for place in reversed(range(earliest, len(steps))) if is_vector and not crossing else ():
             nest = steps[place]
             if isinstance(nest, Nest) and nest.axes == axes and nest.is_vector and not nest.crossing:

@@ -39,6 +39,11 @@ def line_along(access: Access, axis: Axis) -> Line | None:
     return Line(places[0], step, form.divisor) if is_straight else None
 
 
+def place_of(access: Access, axis: Axis) -> int:
+    """Of the first index that moves along `axis`."""
+    return next(place for place, index in enumerate(access.indices) if axis in index.axes)
+
+
 class Layout:
     def __init__(self, program: ir.Program) -> None:
         inner: dict[Axis, set[Axis]] = defaultdict(set)

@@ -11,6 +11,7 @@ from tilewheel.ir import Value
 from tilewheel_cpu import spellings
 from tilewheel_cpu.code import Code, bare
 from tilewheel_cpu.fusion import Nest, computed_inputs
+from tilewheel_cpu.layout import place_of
 from tilewheel_cpu.lines import list_lines
 from tilewheel_cpu.prefetching import Fetches, bypasses_cache, density
 from tilewheel_cpu.scalars import Position
@@ -46,17 +47,26 @@ def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
 
 
 def _print_transposition(code: Code, nest: Nest, along: ir.Axis) -> None:
-    (load,), across = nest.roots, nest.axes[-1]
+    """Into a tile, or straight into an output, where the strides allow it."""
+    (root,), across = nest.roots, nest.axes[-1]
+    load = root.value if isinstance(root, ir.Store) else root
     assert isinstance(load, ir.Load)
     lines, spare = (code.names.fresh(f"{load.memory.name}_{part}") for part in ("lines", "spare"))
     code.reserve(lines, "address", [code.size(across)])
     code.reserve(spare, memory_type(load.dtype), [code.size(across), code.size(along)])
-    others = [axis for axis in nest.axes[:-1] if axis is not along]
-    with code.block(f"if ({code.stride(load.memory, len(load.indices) - 1)} == 1)"), code.loops(others):
+    tests = [f"{code.stride(load.memory, len(load.indices) - 1)} == 1"]
+    if isinstance(root, ir.Store):
+        position = Position(code)
+        rows, columns = (code.stride(root.memory, place_of(root, axis)) for axis in (along, across))
+        tests += [f"{columns} == 1", *position.box_is_inside(root)]
+        offset = position.locate(root, at_start=[along, across])[1]
+        to, bypasses = f"{code.names.of(root.memory)} + ({offset}), {rows}", "is_too_large_to_cache(job)"
+    else:
+        to, bypasses = f"{code.address(load, [along, across])}, {code.pitch(code.plan.buffers[load], along)}", "false"
+    with code.block(f"if ({' && '.join(tests)})"), code.loops([axis for axis in nest.axes[:-1] if axis is not along]):
         list_lines(code, load, along, [across], lines, spare)
-        tile = f"{code.address(load, [along, across])}, {code.pitch(code.plan.buffers[load], along)}"
         sizes = f"{code.count(across)}, {code.count(along)}, sizeof *{spare}"
-        code.line(f"TRANSPOSE({tile}, {lines}, {sizes});")
+        code.line(f"TRANSPOSE(&(tw_cpu_transposition){{{to}, {lines}, {sizes}, {bypasses}}});")
     with code.block("else"), code.loops(nest.axes[:-1]):
         _Row(code, nest, nest.roots).print(None)
 

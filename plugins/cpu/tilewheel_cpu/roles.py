@@ -31,9 +31,10 @@ class Role:
 VECTOR = Role(4, 4096, 16, 4096, 16, 1024)
 GATHERED = Role(4, 4096, 16, 64, 16, 64)
 REDUCED_VECTOR = Role(4, 8192, 16, 8192, 16, 1024)
-# A transposed tile lies in L2, with long runs on both sides.
+# A transposed tile lies in L2, with long runs on both sides. One that goes straight to its output needs no room.
 _CROSSED_LINES = Role(4, 1 << 16, 16, 128, 16, 128)
 _CROSSED_LENGTH = Role(4, 1 << 16, 16, 512, 16, 128)
+_MOVED = Role(4, 1 << 20, 16, 1024, 64, 256)
 _OUTER = Role(4, 4096, 1, 4096, 1)
 _REDUCED_OUTER = Role(4, 4096, 32, 4096, 1, 32)
 # A batch is counted in its own tiles.
@@ -75,9 +76,11 @@ def _plain_roles(plan: Plan) -> dict[Axis, Role]:
             line = line_along(node, last)
             if line and any(index.axes for index in node.indices[line.place + 1 :]):
                 roles[last] = GATHERED
-    for node in nodes:
-        if isinstance(node, ir.Load) and (along := plan.layout.crossing(node)):
-            roles[along], roles[plan.layout.sorted(node.axes)[-1]] = _CROSSED_LENGTH, _CROSSED_LINES
+    is_moving = not plan.buffers
+    for nest in plan.nests():
+        if nest.crossing:
+            roles[nest.crossing] = _MOVED if is_moving else _CROSSED_LENGTH
+            roles[nest.axes[-1]] = _MOVED if is_moving else _CROSSED_LINES
     return roles
 
 

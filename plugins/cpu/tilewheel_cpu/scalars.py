@@ -107,6 +107,16 @@ class Position:
                     checks.append(f"is_below({text}, {self.code.scalar(extent)})")
         return " && ".join(checks), " + ".join(terms) or "0"
 
+    def box_is_inside(self, access: Access) -> list[str]:
+        """For an access to a box, the tests that all of its current tile is in range."""
+        tests = []
+        for index, extent in zip(access.indices, access.memory.extents, strict=True):
+            if not self._is_in_range(index, extent):
+                first, limit = self.index(index, index.axes), self.code.scalar(extent)
+                tests.append(f"is_below({first}, {limit})")
+                tests += [f"{first} + {self.code.count(axis)} <= {limit}" for axis in index.axes]
+        return tests
+
     def cell(self, access: Access) -> tuple[str, str]:
         inside, offset = self.locate(access)
         return inside, f"{self.code.names.of(access.memory)}[{offset}]"

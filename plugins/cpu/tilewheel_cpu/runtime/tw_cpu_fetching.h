@@ -21,7 +21,7 @@ INLINE i64 prefetch_reach(const tw_cpu_job* job, i64 tile_bytes) {
   return tile_bytes <= ROOM ? 1 << 16 : ((i64)ROOM << 16) / tile_bytes;
 }
 
-INLINE bool is_too_large_to_cache(const tw_cpu_job* job) { return job->operand_bytes >= 32 << 20; }
+INLINE bool is_too_large_to_cache(const tw_cpu_job* job) { return job->operand_bytes >= 16 << 20; }
 
 // The element to fetch at place `at` of a row, in a pass that covers `length` from `start` on, out of 2^16.
 INLINE i64 part_of(i64 count, i64 at, i64 start, i64 length, i64 reach) {

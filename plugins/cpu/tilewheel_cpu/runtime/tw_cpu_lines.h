@@ -53,9 +53,18 @@ INLINE void finish_line(tw_cpu_line line, const void* spare) {
   tw_cpu_scatter(&escaping, spare);
 }
 
-// Sets tile[k * pitch + j] to element k of lines[j].
+// Sets to[k * pitch + j] to element k of lines[j].
+typedef struct {
+  void* to;
+  i64 pitch;
+  const address* lines;
+  i64 count, length;
+  int bytes;
+  bool bypasses_cache;
+} tw_cpu_transposition;
+
 #define TRANSPOSE JOIN(tw_cpu_transpose, TW_ISA)
-void TRANSPOSE(void* tile, i64 pitch, const address* lines, i64 count, i64 length, int bytes);
+void TRANSPOSE(const tw_cpu_transposition* transposition);
 
 // Writes a contiguous line past the cache.
 #define STREAM_LINE JOIN(tw_cpu_stream_line, TW_ISA)

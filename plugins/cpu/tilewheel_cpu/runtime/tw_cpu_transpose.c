@@ -6,6 +6,8 @@ typedef vi32 vector;
 #define EACH_OF_L EACH_LANE
 #include "tw_cpu_blocks.h"
 
+enum { CACHE_LINE = 64 };
+
 #ifdef __AVX2__
 #define STREAM "vmovntps"
 #else
@@ -24,51 +26,86 @@ INLINE void write_elements(int bytes, char* at, vector x) {
   else store_i32((i32*)at, x, W);
 }
 
-INLINE void transpose_lines(const int bytes, char* to, i64 pitch, const address* lines, i64 count, i64 length) {
-  for (i64 j = 0; j < count; j += W) {
-    const char* from[W];
-    for (int i = 0; i < W; ++i) from[i] = lines[minimum_i64(j + i, count - 1)];
-    i64 k = 0;
-    for (; k + W <= length; k += W) {
-      vector block[W];
-      UNROLLED(i, W) block[i] = read_elements(bytes, from[i] + k * bytes, W);
-      transpose(block);
-      UNROLLED(i, W) write_elements(bytes, to + ((k + i) * pitch + j) * bytes, block[i]);
+INLINE vector load_bytes(const char* from) {
+  vector x;
+  __builtin_memcpy(&x, from, sizeof x);
+  return x;
+}
+
+INLINE void store_bytes(char* to, vector x) { __builtin_memcpy(to, &x, sizeof x); }
+
+// Only whole cache lines can skip the cache.
+INLINE void stream(char* to, const char* from) {
+#ifdef __x86_64__
+  UNROLLED(i, CACHE_LINE / (int)sizeof(vector)) {
+    __asm__ volatile(STREAM " %1, %0" : "=m"(((vector*)to)[i]) : "v"(load_bytes(from + i * sizeof(vector))));
+  }
+#else
+  __builtin_memcpy(to, from, CACHE_LINE);
+#endif
+}
+
+// Sets block[i][j] to element k + i of from[j], for `length` values of i and a cache line of j.
+INLINE void transpose_block(const int bytes, char block[W][CACHE_LINE], const char* const* from, i64 k, i64 length) {
+  for (int j = 0; j < CACHE_LINE / bytes; j += bytes == 8 ? 1 : W) {
+    if (bytes == 8) {
+      for (int i = 0; i < length; ++i) ((u64*)block[i])[j] = ((const u64*)from[j])[k + i];
+      continue;
     }
-    if (k < length) {
-      vector rest[W];
-      for (int i = 0; i < W; ++i) rest[i] = read_elements(bytes, from[i] + k * bytes, length - k);
-      transpose(rest);
-      for (int i = 0; k + i < length; ++i) write_elements(bytes, to + ((k + i) * pitch + j) * bytes, rest[i]);
+    vector rows[W];
+    UNROLLED(i, W) {
+      PREFETCH(from[j + i], k * bytes + 2 * CACHE_LINE);
+      rows[i] = read_elements(bytes, from[j + i] + k * bytes, length);
+    }
+    transpose(rows);
+    UNROLLED(i, W) write_elements(bytes, block[i] + j * bytes, rows[i]);
+  }
+}
+
+INLINE void transpose_lines(const int bytes, const tw_cpu_transposition* t) {
+  const i64 pitch = t->pitch * bytes, length = t->length, per_line = CACHE_LINE / bytes;
+  const bool streams = t->bypasses_cache && pitch % CACHE_LINE == 0 && (uintptr_t)t->to % bytes == 0;
+  for (i64 j = 0, count; j < t->count; j += count) {
+    char* const to = (char*)t->to + j * bytes;
+    count = minimum_i64(t->count - j, per_line - (streams ? (uintptr_t)to % CACHE_LINE / bytes : 0));
+    const char* from[CACHE_LINE];
+    for (int i = 0; i < per_line; ++i) from[i] = t->lines[j + minimum_i64(i, count - 1)];
+    i64 k = 0;
+    for (; count == per_line && k + W <= length; k += W) {
+      _Alignas(CACHE_LINE) char block[W][CACHE_LINE];
+      transpose_block(bytes, block, from, k, W);
+      char* const rows = to + k * pitch;
+      if (streams) {
+        UNROLLED(i, W) stream(rows + i * pitch, block[i]);
+        continue;
+      }
+      UNROLLED(i, W) {
+        PREFETCH(rows, i * pitch + 2 * CACHE_LINE);
+        UNROLLED(j, CACHE_LINE / 4 / W)
+          store_bytes(rows + i * pitch + j * sizeof(vector), load_bytes(block[i] + j * sizeof(vector)));
+      }
+    }
+    for (; k < length; k += W) {
+      _Alignas(CACHE_LINE) char rest[W][CACHE_LINE];
+      const i64 rows = minimum_i64(W, length - k);
+      transpose_block(bytes, rest, from, k, rows);
+      for (int i = 0; i < rows; ++i) __builtin_memcpy(to + (k + i) * pitch, rest[i], count * bytes);
     }
   }
 }
 
-void TRANSPOSE(void* tile, i64 pitch, const address* lines, i64 count, i64 length, int bytes) {
-  if (bytes == 1) return transpose_lines(1, tile, pitch, lines, count, length);
-  if (bytes == 2) return transpose_lines(2, tile, pitch, lines, count, length);
-  if (bytes == 4) return transpose_lines(4, tile, pitch, lines, count, length);
-  enum { PER_LINE = 8 };
-  for (i64 first = 0; first < count; first += PER_LINE) {
-    for (i64 k = 0; k < length; ++k) {
-      for (i64 j = first; j < minimum_i64(first + PER_LINE, count); ++j) ((u64*)tile)[k * pitch + j] = ((const u64*)lines[j])[k];
-    }
-  }
+void TRANSPOSE(const tw_cpu_transposition* t) {
+  if (t->bytes == 1) transpose_lines(1, t);
+  else if (t->bytes == 2) transpose_lines(2, t);
+  else if (t->bytes == 4) transpose_lines(4, t);
+  else transpose_lines(8, t);
 }
 
 void STREAM_LINE(const tw_cpu_line* line, const void* from) {
   char* const to = start_line(*line, NULL);
   const i64 bytes = line->count * line->bytes;
-  i64 done = 0;
-#ifdef __x86_64__
-  // Only whole cache lines can skip the cache.
-  done = minimum_i64(bytes, -(uintptr_t)to & 63);
+  i64 done = minimum_i64(bytes, -(uintptr_t)to % CACHE_LINE);
   if (done) __builtin_memcpy(to, from, done);
-  for (const i64 stop = done + ((bytes - done) & -64); done < stop; done += sizeof(vector)) {
-    vector x;
-    __builtin_memcpy(&x, (const char*)from + done, sizeof x);
-    __asm__ volatile(STREAM " %1, %0" : "=m"(*(vector*)(to + done)) : "x"(x));
-  }
-#endif
+  for (; done + CACHE_LINE <= bytes; done += CACHE_LINE) stream(to + done, (const char*)from + done);
   if (done < bytes) __builtin_memcpy(to + done, (const char*)from + done, bytes - done);
 }
