@@ -1,6 +1,8 @@
 """Breaks valid SpatialPrograms, and sees each refused."""
 
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tilewheel as tw
@@ -150,3 +152,10 @@ def test_nothing_is_printed_of_a_broken_program_or_for_a_smaller_chip(matmul, ex
         for method in ("printed_kernels", "compute_kernel_source", "print_host", "lower_tensix", "lower"):
             with pytest.raises(SpatialLowerError):
                 getattr(backend, method)(program)
+
+
+def test_an_f32_dot_beside_integers_keeps_its_range(lowered):
+    kernel = runpy.run_path(str(Path(__file__).with_name("unusual.py")))["dot_beside_integers"]
+    program = lowered(kernel, M=3, K=7, N=5)
+    with pytest.raises(SpatialLowerError, match="sides become f16"):
+        verify(replace(program, buffers=tuple(each for each in program.buffers if each.dtype is not tw.bf16)))

@@ -35,6 +35,17 @@ def column_peaks(x: f32[M, N], scale: f32[M], peak: Out[f32[N]], place: Out[i32[
 
 
 @kernel
+def dot_beside_integers(a: f32[M, K], b: f32[K, N], bias: i32[M, N], out: Out[f32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = a[m, :] @ b[:, n] + bias[m, n]
+
+
+def past_f16(d):
+    a, b = (d.integers(*shape, low=-3, high=7).astype("f") for shape in ((3, 7), (7, 5)))
+    return a * 2**20, b / 2**20, d.integers(3, 5, low=0, high=9)
+
+
+@kernel
 def bag_sums(table: bf16[V, N], ids: i32[B, K], length: i32[B], out: Out[f32[B, N]]):
     for b in grid(range(B)):
         total = zeros(N)
@@ -184,6 +195,7 @@ def unusual(kernel, make, **options):
 
 
 ON_SIMULATOR = [
+    unusual(dot_beside_integers, past_f16, ulps=0),
     unusual(column_peaks, lambda d: (d.floats(19, 35, mean=-3), abs(d.floats(19)))),
     unusual(bag_sums, lambda d: (d.floats(40, 20, dtype=bf16), d.integers(2, 5, low=0, high=39), np.int32([5, 0]))),
     unusual(halve_until_small, lambda d: (d.floats(2, 35, spread=2),)),

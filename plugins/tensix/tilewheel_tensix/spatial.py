@@ -56,6 +56,13 @@ class Buffer:
         return self.kind == "tiles" and self.consumer == "compute" and self.dtype is f32
 
 
+def narrows_exponents(buffers: Iterable[Buffer]) -> bool:
+    """Whether Metalium would feed f32 tiles to the matrix engine as f16, as it does beside integers and no bf16."""
+    kinds = {(buffer.dtype.name, buffer.kind) for buffer in buffers}
+    dtypes = {dtype for dtype, _ in kinds}
+    return ("f32", "matrix") in kinds and "i32" in dtypes and "bf16" not in dtypes
+
+
 @dataclass(frozen=True)
 class Operand:
     """A tensor in DRAM: planes of 32×32 tiles, which are interleaved over the banks."""

@@ -103,6 +103,8 @@ def _verify_limits(program: SpatialProgram) -> None:
     ):
         if needed > limit:
             raise target.refusal(f"has {limit} {what}, and this kernel needs {needed}", location, "split it in two")
+    if spatial.narrows_exponents(program.buffers):
+        raise _fault(program, "an f32 dot beside integer buffers needs a bf16 buffer too, or its sides become f16")
     allocations = {buffer.index: buffer for buffer in program.buffers}
     for buffer in program.buffers:
         other = allocations[buffer.index]

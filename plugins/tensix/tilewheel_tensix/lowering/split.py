@@ -45,7 +45,11 @@ def split(draft: Draft, items: Sequence[Item]) -> tuple[dict[Role, Body], tuple[
     for role in ("reader", "writer"):
         touched = {each for statement in spatial.walk(kernels[role]) for each in spatial.operands_touched(statement)}
         others += [Buffer(f"{role}_scratch", 0, ir.f32, len(touched), role, role, "scratch")] if touched else []
-    return kernels, _numbered(draft, items, others)
+    buffers = _numbered(draft, items, others)
+    if spatial.narrows_exponents(buffers):
+        unused = Buffer("wide_exponents", 0, ir.bf16, 1, "compute", "compute", "scratch")
+        buffers = _numbered(draft, items, [*others, unused])
+    return kernels, buffers
 
 
 def _flat(items: Sequence[Item]) -> Iterator[Item]:
