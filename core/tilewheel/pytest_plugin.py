@@ -16,7 +16,7 @@ def pytest_load_initial_conftests(args: list[str], parser: pytest.Parser) -> Non
         "--backend-differs", action="append", default=[], metavar="CASE", help="a case whose difference its docs state"
     )
     group.addoption(
-        "--backend-largest", type=int, metavar="N", help="for a slow simulator: skip cases of more input elements"
+        "--backend-largest", type=int, metavar="N", help="for a slow simulator: skip larger inputs, bar the traps"
     )
     group.addoption("--feature-table", metavar="FILE", help="a Markdown file in which to write its column")
 

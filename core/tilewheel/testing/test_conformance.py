@@ -54,7 +54,11 @@ def _outcome(case: Case, function: Callable[..., Any], config: pytest.Config) ->
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_matches_the_interpreter_or_refuses(case: Case, place: Place, request: pytest.FixtureRequest) -> None:
     largest = request.config.getoption("--backend-largest")
-    if largest is not None and sum(np.size(value) for value in case.keywords().values()) > largest:
+    if (
+        largest is not None
+        and not case.is_stated
+        and sum(np.size(value) for value in case.keywords().values()) > largest
+    ):
         pytest.skip(f"has more than {largest} input elements")
     outcome = "FAILS"
     try:

@@ -15,7 +15,17 @@ from tilewheel.testing.random_source.terms import Axis, Term
 
 DIMS = ("M", "N", "K", "D")
 """Those that are tiled. B is short, for `range`; V is never 0, for what is gathered from."""
-OPTIONAL = ("threads", "atomics", "64-bit atomics", "subgroups", "while", "NaN", "float // and %", "dot_scaled")
+OPTIONAL = (
+    "threads",
+    "atomics",
+    "64-bit atomics",
+    "subgroups",
+    "while",
+    "NaN",
+    "float // and %",
+    "dot_scaled",
+    "fractions in dots",
+)
 """The features that can be left out."""
 
 EXTENTS = (2, 1, 3, 5, 7, 13, 16, 17, 33, 3, 5, 7, 13, 17, 33, 0)

@@ -201,6 +201,7 @@ class Expressions(Accesses):
 
     def side(self, axes: Sequence[Axis], dtype: DType, depth: int, exact: bool) -> Term:
         """One side of a dot: a load, or a producer that is fused into it."""
+        exact = exact or not self.may_use("fractions in dots")
         if not (depth and self.choose.chance(0.3)):
             values = self.choose.weighted(small=4, real=1 * (not exact and dtype.bits > 8) or not dtype.is_float)
             return self.load(axes, dtype, values, odd=0.12)

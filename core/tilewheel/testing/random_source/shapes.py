@@ -188,7 +188,7 @@ class Shapes(Threads):
         width = self.axis("K") if self.extents["K"] <= 128 and self.choose.chance(0.15) else d
         dtype = self.choose.pick([each for each in (ir.f32, ir.bf16, ir.f16, ir.bf16) if each in self.dtypes])
         bounds, mask = self.choose.pick(_MASKS)
-        is_softmax = self.choose.chance(0.6)
+        is_softmax = self.choose.chance(0.6) and (dtype is ir.bf16 or self.may_use("fractions in dots"))
         with self.grid([m], self.choose.chance(0.5)):
             if "{length}" in bounds + mask:
                 length = self.length("N")
