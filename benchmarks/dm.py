@@ -13,36 +13,19 @@ import time
 import tracemalloc
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tilewheel as tw
 import tilewheel_dm as dm
-from tilewheel import InOut, Out, bf16, dims, f32, grid, i32, kernel, tiles
+from tilewheel import bf16, f32
 from tilewheel.frontend import trace
 from tilewheel_dm.vendor.install import install
+
+from benchmarks.dm_kernels import double, put_rows, take_rows
 
 PEERS = Path(__file__).with_name("dm_peers")
 EXAMPLES = Path(__file__).parents[1] / "examples/kernels/src/tilewheel_examples/kernels.py"
 GOAL = 1.1
-
-K, M, N = dims("K M N")
-
-
-@kernel
-def double(x: f32[M, N], out: Out[f32[M, N]]):
-    for m, n in grid(tiles(M), tiles(N)):
-        out[m, n] = x[m, n] * 2
-
-
-@kernel
-def put_rows(rows: f32[K, N], index: i32[K], table: InOut[f32[M, N]]):
-    for k in grid(tiles(K)):
-        table[index[k], :] = rows[k, :]
-
-
-@kernel
-def take_rows(table: bf16[M, N], index: i32[K], out: Out[bf16[K, N]]):
-    for k in grid(tiles(K)):
-        out[k, :] = table[index[k], :]
 
 
 @dataclass(frozen=True)
@@ -59,13 +42,13 @@ class Comparison:
 
 def compare() -> list[Comparison]:
     examples = runpy.run_path(str(EXAMPLES))
-    command = [install() / "bin/python", "-I", PEERS / "from_vendor.py"]
+    command = [str(install() / "bin/python"), "-I", str(PEERS / "from_vendor.py")]
     vendors = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     written = {path.stem: path.read_text() for path in PEERS.glob("*.tc")}
     small, large = {"M": 256, "N": 128}, {"M": 1024, "N": 4096, "T": bf16}
     # The vendor's rms_norm has its epsilon built in.
     options = {"scalars": {"eps": 1e-6}}
-    jobs = [
+    jobs: list[tuple[str, dict[str, str], tw.Kernel, Any]] = [
         ("add", written, examples["add"], {"N": 256 * 128, "T": f32}),
         ("layout", written, double, small),
         ("softmax", written, examples["softmax"], small | {"T": f32}),

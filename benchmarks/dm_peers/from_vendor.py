@@ -1,5 +1,7 @@
 """Prints, as JSON, the TCL of kernels made of furiosa-kernels' own operations. It runs in the vendor's Python."""
 
+# mypy: ignore-errors
+
 # Axes are names that only TCL's front end resolves.
 # ruff: noqa: F821
 from __future__ import annotations
