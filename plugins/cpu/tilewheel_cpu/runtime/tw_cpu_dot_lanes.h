@@ -20,7 +20,7 @@ typedef i32 number;
 #elif defined(TW_DOT_pairs)
 #define THIS_DOT DOT(pairs)
 #define EACH_ELEMENT(apply) apply(SIDE_bf16)
-typedef f32 number;
+typedef f32 number __attribute__((aligned(2)));  // a pair read in place may start at any bf16
 #else
 #define THIS_DOT DOT(f32)
 #define EACH_ELEMENT(apply) apply(SIDE_f32) apply(SIDE_bf16) apply(SIDE_f16) apply(SIDE_i8)
@@ -29,7 +29,7 @@ typedef f32 number;
 #endif
 
 // One register.
-typedef number vector __attribute__((vector_size(L * sizeof(number)), aligned(sizeof(number))));
+typedef number vector __attribute__((vector_size(L * sizeof(number)), aligned(_Alignof(number))));
 
 // The steps of depth in one lane.
 #ifdef TW_DOT_pairs
