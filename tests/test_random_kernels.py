@@ -139,6 +139,13 @@ def test_the_command_counts(capsys):
     assert "cpu:generic, seeds 3:11: 8 passed, 0 refused, 0 failed" in capsys.readouterr().out
 
 
+@pytest.mark.full
+def test_the_command_shrinks_a_failure(capsys):
+    assert fuzz.main(["cpu:generic", "--seeds", "1", "--options", '{"tile": 0}', "--shrink", "30"]) == 1
+    first, shrunk = capsys.readouterr().out.partition("features that passed")[0].split("SHRUNK on cpu:generic, seed 1")
+    assert "option `tile` is 0" in shrunk and len(shrunk.partition("@kernel")[2]) < len(first.partition("@kernel")[2])
+
+
 def test_only_a_listed_refusal_is_allowed():
     campaign = fuzz.Campaign([], Recipe(), [{}], read_refusals(FEATURES))
     refusal = Outcome("refused", "has no threads")
