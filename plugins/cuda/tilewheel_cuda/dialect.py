@@ -56,6 +56,7 @@ class Cuda(Dialect):
     fence = "__threadfence();"
     address = "(u64)({0})"
     prefetch = "tw_prefetch<{1}>({0});"
+    after_loads = "tw_end_block();"
     last_read, last_write = "__ldcs(&{0})", "__stcs(&{0}, {1})"
 
     def __init__(self) -> None:

@@ -123,6 +123,8 @@ class Dialect(abc.ABC):
     """The pointer `{0}` to global memory as a u64. With it, long rows move as vectors whatever their alignment."""
     prefetch = ""
     """A statement that brings what the pointer `{0}` points to into the cache. `{1}` is 1 if that is read twice."""
+    after_loads = ""
+    """A statement that does nothing, but keeps the compiler from putting each load of a row off until its use."""
     last_read, last_write = "{0}", "{0} = {1}"
     """A read and a write of the vector `{0}` in global memory, which the cache need not keep."""
 

@@ -50,7 +50,10 @@ def read(emitter: Emitter, node: Access, layout: Layout, stem: str, outside: ir.
         return dialect.last_read.format(cell) if node in emitter.last_pass else cell
 
     if not cells.vector:
-        return emitter.copy(stem, Tile(dtype, element), axes, layout)
+        tile = emitter.copy(stem, Tile(dtype, element), axes, layout)
+        if dialect.after_loads and emitter.schedule.case.dense_axis in axes:
+            emitter.line(dialect.after_loads)
+        return tile
     tile, width = emitter.declare(stem, dtype, axes, layout), 1 << len(cells.vector)
     vector = dialect.vector_type(dtype, width)
     if cells.is_loose:

@@ -158,6 +158,13 @@ template <bool IS_READ_TWICE> TW_INLINE void tw_prefetch(const void* cell) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(cell));
 }
 
+// A loop that never repeats, since grids have one row. Within a basic block ptxas puts arithmetic ahead of arrivals
+// at barriers, which keeps a slot from the producer, and puts each masked load off until its use.
+TW_INLINE void tw_end_block() {
+  asm volatile("{.reg .pred p; again: setp.ne.u32 p, %0, 0; @p nanosleep.u32 0; @p bra again;}" ::"r"(blockIdx.y)
+               : "memory");
+}
+
 // From sm_90 on, the launcher lets a kernel start while the one before it still runs. This waits for that one's end.
 // It gives 0, since grids have one row; but a branch on it keeps loads of read-only memory from moving ahead of it.
 TW_INLINE u32 tw_follow() {

@@ -158,13 +158,6 @@ TW_INLINE u64 tw_advance(u64 descriptor, u32 bytes) {
   return descriptor;
 }
 
-// A loop that never repeats, since grids have one row. Within a basic block ptxas puts arithmetic ahead of arrivals
-// at barriers, which would keep a slot from the producer for as long as that takes.
-TW_INLINE void tw_end_block() {
-  asm volatile("{.reg .pred p; again: setp.ne.u32 p, %0, 0; @p nanosleep.u32 0; @p bra again;}" ::"r"(blockIdx.y)
-               : "memory");
-}
-
 TW_INLINE void tw_wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 TW_INLINE void tw_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
