@@ -84,8 +84,6 @@ def _measure(site: str) -> Iterator[Result]:
     models = {OURS: llm.Model(folder)}
     models |= {f"transformers {name}": Peer(folder, getattr(torch, name)) for name in ("float32", "bfloat16")}
 
-    yield _beside_llama_cpp(models[OURS], prompt, folder, Path(site))
-
     streams = {name: model.generate(prompt, 2000) for name, model in models.items()}
     contestants = {name: functools.partial(_advance, tokens, STEPS) for name, tokens in streams.items()}
     weights = torch.from_numpy(np.ones(size // 4, np.float32))
@@ -97,6 +95,7 @@ def _measure(site: str) -> Iterator[Result]:
     decoding = race("SmolLM2 decoding", STEPS, "tokens/s", {**contestants, **reads}, turns=4)
     yield decoding.against(*list(models)[1:], target=2.0)
     yield decoding.against(*reads, target=0.75)
+    yield _beside_llama_cpp(models[OURS], prompt, folder, Path(site))
 
     long_prompt = (prompt * 512)[:512]
     contestants = {name: functools.partial(_prefill, model, long_prompt) for name, model in models.items()}
