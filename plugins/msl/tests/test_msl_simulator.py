@@ -128,7 +128,8 @@ def test_runs_metal_that_tinygrad_prints(monkeypatch, dtype, build, reference, f
     monkeypatch.setitem(sys.modules, "tinygrad.runtime.ops_metal", SimpleNamespace(MetalCompiler=device.Compiler))
     inputs = [abs(Data(seed).floats(64, 64)).astype(dtype) for seed in "ab"]
     tensors = [tinygrad.Tensor.empty(64, 64, dtype=np.dtype(dtype).name, device="NULL") for _ in inputs]
-    (call,) = build(*tensors).schedule_linear().src
+    with helpers.Context(DEV="NULL"):
+        (call,) = build(*tensors).schedule_linear().src
     program = codegen.to_program(call.src[0], MetalRenderer(helpers.Target("METAL", arch="Apple9")))
     source = next(part.arg for part in program.src if part.op is Ops.SOURCE)
     assert feature in source
