@@ -14,9 +14,10 @@ from tilewheel_tensix.chips import Settings, SpatialLowerError, SpatialTarget, c
 from tilewheel_tensix.fills import Constant, External, Fill, Ramp, Random, Zeros
 from tilewheel_tensix.lowering import lower_to_spatial
 from tilewheel_tensix.matmul import compile_to_tenstorrent_matmul
-from tilewheel_tensix.model import dram_bytes, run_on_numpy
+from tilewheel_tensix.model import run_on_numpy
 from tilewheel_tensix.simulator.session import Session, SimulatorError
 from tilewheel_tensix.spatial import SpatialProgram
+from tilewheel_tensix.traffic import dram_bytes
 from tilewheel_tensix.verifier import verify
 
 __all__ = [

@@ -12,6 +12,11 @@ TILE = 32
 KIB = 1024
 
 
+def tiles_in(length: int) -> int:
+    """How many rows, or columns, of tiles hold `length` elements. Even none take one."""
+    return max(1, -(-length // TILE))
+
+
 class SpatialLowerError(LowerError):
     """A kernel that a Tensix chip cannot run, or a `SpatialProgram` that breaks one of its rules."""
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from tilewheel.ir import Array, DType, Number, bf16, f32, i32
+from tilewheel.ir import Array, DType, Mode, Number, bf16, f32, i32
 
 from tilewheel_tensix import spatial
-from tilewheel_tensix.chips import TILE, SpatialLowerError
+from tilewheel_tensix.chips import TILE
 from tilewheel_tensix.scalars import Expr, compute, from_word, to_word
 from tilewheel_tensix.spatial import Body, Box, Buffer, Operand, SpatialProgram, Statement
 from tilewheel_tensix.vector.isa import TILE_ADDRESSES, execute
@@ -37,45 +37,15 @@ def run_on_numpy(program: SpatialProgram, operands: Mapping[str, Array], scalars
         progress = sum(core.handshakes for core in cores.values()), len(running)
         running = [kernel for kernel in running if next(kernel, False)]
         if progress == (sum(core.handshakes for core in cores.values()), len(running)):
-            raise SpatialLowerError(f"{program.target}: the kernels deadlock", program.source.location)
+            raise program.fault("the kernels deadlock")
     for each in program.operands:
-        if each.mode is not each.mode.IN:
+        if each.mode is not Mode.IN:
             operands[each.name][...] = memory[each.identifier].reshape(each.shape)
 
 
-def dram_bytes(program: SpatialProgram) -> int:
-    """The bytes that all cores read from and write to DRAM in boxes, for a program whose control needs no data."""
-    operands = {each.identifier: each for each in program.operands}
+class Scope:
+    """The scalars of one kernel on one core, and the control that they decide."""
 
-    statements = list(spatial.walk(program.reader + program.writer))
-    boxes = [each.box for each in statements if isinstance(each, spatial.Read | spatial.Write)]
-    sizes = [expr for box in boxes for expr in (box.rows, box.columns)]
-    sizes += [spatial.control(each) for each in statements if isinstance(each, spatial.Region)]
-    matters = {part.leaf for expr in sizes for part in expr.walk() if part.op == "name"}
-    for each in reversed(statements):
-        if isinstance(each, spatial.Assign) or (isinstance(each, spatial.Let) and each.name in matters):
-            matters |= {each.name, *spatial.names_read(each)}
-
-    def count(body: Body, scope: _Scope) -> int:
-        total = 0
-        for statement in body:
-            if isinstance(statement, spatial.Let | spatial.Assign) and statement.name in matters:
-                scope.names[statement.name] = scope.value(statement.value)
-            elif isinstance(statement, spatial.Read | spatial.Write):
-                rows, columns = (max(0, scope.value(each)) for each in (statement.box.rows, statement.box.columns))
-                total += rows * columns * operands[statement.box.operand].dtype.bytes
-            elif isinstance(statement, spatial.For) and statement.counter not in matters and not has_carries:
-                total += max(0, scope.value(statement.count)) * count(statement.body, scope)
-            elif isinstance(statement, spatial.Region):
-                total += sum(count(inner, scope) for inner in scope.passes(statement))
-        return total
-
-    has_carries = any(isinstance(each, spatial.Assign) for each in statements)
-    places = np.ndindex(program.columns, program.rows)
-    return sum(count(body, _Scope(place, {})) for place in places for body in (program.reader, program.writer))
-
-
-class _Scope:
     def __init__(self, place: tuple[int, ...], arguments: Mapping[str, Number]) -> None:
         self.names: dict[str, Any] = {spatial.CORE_X.leaf: place[0], spatial.CORE_Y.leaf: place[1], **arguments}
 
@@ -154,7 +124,7 @@ def _words(values: Array, dtype: DType) -> Array:
     return values.astype((f32 if dtype.is_float else i32).numpy).view(np.uint32)
 
 
-class _Kernel(_Scope):
+class _Kernel(Scope):
     def __init__(self, core: _Core, arguments: Mapping[str, Number]) -> None:
         super().__init__(core.place, arguments)
         self._core, self._rings = core, core.rings

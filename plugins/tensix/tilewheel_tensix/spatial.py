@@ -13,7 +13,7 @@ from typing import Literal
 
 from tilewheel.ir import DType, Location, Mode, Number, Program, f32
 
-from tilewheel_tensix.chips import TILE, SpatialTarget
+from tilewheel_tensix.chips import TILE, SpatialLowerError, SpatialTarget
 from tilewheel_tensix.fills import External, Fill
 from tilewheel_tensix.scalars import Expr, name
 from tilewheel_tensix.vector.isa import Routine
@@ -43,6 +43,11 @@ class Buffer:
     location: Location | None = field(default=None, compare=False, repr=False)
 
     @property
+    def configuration(self) -> tuple[object, ...]:
+        """What the buffers of one index must have in common."""
+        return self.dtype, self.pages, self.producer, self.consumer, self.kind
+
+    @property
     def page_bytes(self) -> int:
         return 64 if self.kind == "words" else TILE * TILE * self.dtype.bytes
 
@@ -63,6 +68,12 @@ def narrows_exponents(buffers: Iterable[Buffer]) -> bool:
     return ("f32", "matrix") in kinds and "i32" in dtypes and "bf16" not in dtypes
 
 
+def as_planes(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """The shape as (planes, rows, columns)."""
+    *leading, rows, columns = (1, 1, *shape)
+    return math.prod(leading), rows, columns
+
+
 @dataclass(frozen=True)
 class Operand:
     """A tensor in DRAM: planes of 32×32 tiles, which are interleaved over the banks."""
@@ -76,9 +87,7 @@ class Operand:
 
     @property
     def planes(self) -> tuple[int, int, int]:
-        """Its shape as (planes, rows, columns)."""
-        *leading, rows, columns = (1, 1, *self.shape)
-        return math.prod(leading), rows, columns
+        return as_planes(self.shape)
 
 
 @dataclass(frozen=True)
@@ -341,6 +350,10 @@ class SpatialProgram:
         """The core's x and y, the operands' addresses, the scalars, and for multicast `NOC_ARGUMENTS`."""
         return 2 + len(self.operands) + len(self.scalars) + len(NOC_ARGUMENTS) * bool(self.semaphores)
 
+    def fault(self, message: str, location: Location | None = None) -> SpatialLowerError:
+        """The error for a rule that it breaks."""
+        return SpatialLowerError(f"{self.target}: {message}", location or self.source.location)
+
 
 def bodies(statement: object) -> tuple[Body, ...]:
     if isinstance(statement, When):
@@ -390,14 +403,23 @@ def buffers_read(statement: Statement) -> set[str]:
     return peeked | {statement.buffer} if isinstance(statement, Write | Unpack | Receive) else peeked
 
 
-def buffer_written(statement: Statement) -> str | None:
-    if isinstance(statement, Poke):
-        return statement.cell.buffer
-    return statement.buffer if isinstance(statement, Read | Spread | Clear | Multicast | Send | Pack) else None
+def buffer_ends(statement: Statement) -> Iterator[tuple[str, bool]]:
+    """The buffers that the statement itself touches, each with whether it does so at the back."""
+    if isinstance(statement, Handshake):
+        yield statement.buffer, isinstance(statement, Reserve | Push)
+    elif isinstance(statement, Poke):
+        yield statement.cell.buffer, True
+    elif isinstance(statement, Read | Spread | Clear | Multicast | Send | Pack):
+        yield statement.buffer, True
+    yield from ((buffer, False) for buffer in sorted(buffers_read(statement)))
 
 
-def operands_touched(statement: Statement) -> set[str]:
-    touched = {expr.leaf for expr in expressions(statement) if expr.op == "element"}
-    if isinstance(statement, Read | Write):
-        touched.add(statement.box.operand)
-    return touched | {statement.operand} if isinstance(statement, Put) else touched
+def operands_touched(body: Body) -> set[str]:
+    touched: set[str] = set()
+    for statement in walk(body):
+        touched.update(expr.leaf for expr in expressions(statement) if expr.op == "element")
+        if isinstance(statement, Read | Write):
+            touched.add(statement.box.operand)
+        elif isinstance(statement, Put):
+            touched.add(statement.operand)
+    return touched

@@ -1,7 +1,8 @@
 """From a `Program` to a verified `SpatialProgram`.
 
 `prepare` and `plan` come first. `control` then drafts one sequential program in which each statement has a role,
-drawing on `arithmetic` and `movement` for the tiles that it needs, and `split` parts that into three kernels.
+drawing on `arithmetic` and `movement` for the tiles that it needs. `split` parts that into three kernels, and
+`numbering` gives their buffers indices.
 """
 
 from __future__ import annotations

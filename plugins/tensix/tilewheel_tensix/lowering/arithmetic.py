@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tilewheel import ir
 from tilewheel.ir import Axis, Const, Dot, Index, Load, Map, Reduce, Scan, Value
 
+from tilewheel_tensix.chips import tiles_in
 from tilewheel_tensix.lowering.chains import chain
 from tilewheel_tensix.lowering.draft import Draft, Item, Position, Use, on
 from tilewheel_tensix.lowering.layout import Layout
 from tilewheel_tensix.lowering.movement import fill_by_elements, mover, read_tile
-from tilewheel_tensix.lowering.plan import tiles_in
 from tilewheel_tensix.scalars import ZERO, Expr, call, number
 from tilewheel_tensix.spatial import (
     CORE_X,
@@ -100,30 +102,36 @@ def evaluate(
     planned = chain(draft, value, at, register, computes=computes, onto=onto)
     items: list[Item] = []
     for leaf, place in planned.leaves.items():
-        items += _with_tile(draft, leaf, at.of(leaf), Use(), _unpacking(place))
+        tile = _fetch(draft, leaf, at.of(leaf), Use())
+        items += tile.around(on("compute", Unpack(tile.buffer, tile.page, place)))
     return items + (on("compute", Vector(planned.routine)) if planned.routine else [])
 
 
-def _unpacking(register: int) -> Callable[[str, Expr], list[Item]]:
-    return lambda buffer, page: on("compute", Unpack(buffer, page, register))
+@dataclass(frozen=True)
+class _Fetched:
+    """Where one tile is, between the items `before` and `after`."""
+
+    buffer: str
+    page: Expr
+    before: Sequence[Item] = ()
+    after: Sequence[Item] = ()
+
+    def around(self, items: list[Item]) -> list[Item]:
+        return [*self.before, *items, *self.after]
 
 
-def _with_tile(
-    draft: Draft, value: Value, at: Position, use: Use, body: Callable[[str, Expr], list[Item]]
-) -> list[Item]:
-    """Runs `body` on the buffer and page of one tile. An input too large to keep is read just for this."""
-    is_input = isinstance(value, Load) and mover(value) == "reader"
-    if not (isinstance(value, Load) and is_input and draft.pages(value, at.layout) > draft.plan.most_kept_pages):
-        return body(draft.hold(value, at.layout, use), draft.page(value, at))
+def _fetch(draft: Draft, value: Value, at: Position, use: Use) -> _Fetched:
+    """An input too large to keep is read just for this use."""
+    is_large = draft.pages(value, at.layout) > draft.plan.most_kept_pages
+    if not (isinstance(value, Load) and mover(value) == "reader" and is_large):
+        return _Fetched(draft.hold(value, at.layout, use), draft.page(value, at))
     buffer = draft.buffer(value, STREAM_PAGES, "reader", use)
-    return [
+    read = [
         *on("reader", Reserve(buffer)),
         *read_tile(draft, value, at, use, buffer, ZERO),
         *on("reader", Push(buffer)),
-        *on("compute", Wait(buffer)),
-        *body(buffer, ZERO),
-        *on("compute", Pop(buffer)),
     ]
+    return _Fetched(buffer, ZERO, read + on("compute", Wait(buffer)), on("compute", Pop(buffer)))
 
 
 def _mask(draft: Draft, register: int, axis: Axis, at: Position, value: Expr) -> list[Item]:
@@ -168,6 +176,7 @@ def _dot(draft: Draft, dot: Dot, buffer: str) -> list[Item]:
     is_swapped = layout.rows not in (None, *dot.left.axes) or layout.columns not in (None, *dot.right.axes)
     left, right = map(_before_widening, sides[::-1] if is_swapped else sides)
     transposes = draft.layouts.of(right).columns is dot.over
+    left_layout = Layout(layout.rows, dot.over)
     right_layout = Layout(layout.columns, dot.over) if transposes else Layout(dot.over, layout.columns)
     addend = None if isinstance(dot.addend, Const) and dot.addend.value == 0 else dot.addend
     width = 1
@@ -175,34 +184,25 @@ def _dot(draft: Draft, dot: Dot, buffer: str) -> list[Item]:
         capacity = tiles_in(draft.span(layout.columns).size)
         width = max(count for count in range(1, draft.target.destination_tiles + 1) if capacity % count == 0)
 
+    def products(places: Sequence[Position], k: Expr) -> list[Item]:
+        """One tile of the left side meets one of the right for each register."""
+        fetched = _fetch(draft, left, Position(left_layout, {**places[0].steps, dot.over: k}), use)
+        items: list[Item] = []
+        for register, at in enumerate(places):
+            other = _fetch(draft, right, Position(right_layout, {**at.steps, dot.over: k}), use)
+            product = Matmul(fetched.buffer, fetched.page, other.buffer, other.page, register, transposes)
+            items += other.around(on("compute", product))
+        return fetched.around(items)
+
     def strip(row: Position, first: Expr) -> list[Item]:
         columns = layout.columns
-        steps = [{**row.steps, columns: first + place} if columns else row.steps for place in range(width)]
+        places = [Position(layout, {**row.steps, columns: first + place}) if columns else row for place in range(width)]
         items = on("compute", Acquire())
-        for register, step in enumerate(steps if addend else []):
-            items += evaluate(draft, addend or dot, Position(layout, step), register)
-
-        def products(k: Expr) -> list[Item]:
-            def with_left(left_buffer: str, left_page: Expr) -> list[Item]:
-                def product(register: int) -> list[Item]:
-                    at = Position(right_layout, {**steps[register], dot.over: k})
-                    return _with_tile(
-                        draft,
-                        right,
-                        at,
-                        use,
-                        lambda name, page: on(
-                            "compute", Matmul(left_buffer, left_page, name, page, register, transposes)
-                        ),
-                    )
-
-                return [item for register in range(width) for item in product(register)]
-
-            at = Position(Layout(layout.rows, dot.over), {**row.steps, dot.over: k})
-            return _with_tile(draft, left, at, use, with_left)
-
-        items += draft.repeat(f"{dot.over.name}_tile", draft.steps(dot.over, right_layout), products)
-        return items + on("compute", Pack(buffer, draft.page(dot, Position(layout, steps[0])), width))
+        if addend:
+            items += [item for register, at in enumerate(places) for item in evaluate(draft, addend, at, register)]
+        depth = draft.steps(dot.over, right_layout)
+        items += draft.repeat(f"{dot.over.name}_tile", depth, functools.partial(products, places))
+        return items + on("compute", Pack(buffer, draft.page(dot, places[0]), width))
 
     def row_of_tiles(row: Position) -> list[Item]:
         if layout.columns is None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from tilewheel import ir
 from tilewheel.ir import Const, Index, Map, Node, Program, Value
 
+from tilewheel_tensix.chips import tiles_in
 from tilewheel_tensix.lowering.draft import Draft, Position
-from tilewheel_tensix.lowering.plan import tiles_in
 from tilewheel_tensix.scalars import number
 from tilewheel_tensix.vector.builder import Builder, Lanes, OutOfRegisters
 from tilewheel_tensix.vector.isa import Routine

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from tilewheel import ir
-from tilewheel.ir import Block, Const, Index, Load, Map, Program, Range, Store, Tiles, Value
+from tilewheel.ir import Block, Load, Program, Range, Store, Tiles, Value
 
 from tilewheel_tensix.chips import SpatialTarget
 from tilewheel_tensix.lowering.arithmetic import STREAM_PAGES, compute_into, evaluate, make
@@ -15,7 +15,8 @@ from tilewheel_tensix.lowering.chains import choose_inlined
 from tilewheel_tensix.lowering.draft import Draft, Held, Item, Nest, Position, Slot, Span, Use, on
 from tilewheel_tensix.lowering.movement import Element, mover, write_tile
 from tilewheel_tensix.lowering.plan import Level, Plan
-from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, least, less, name, number, runs_on_riscv
+from tilewheel_tensix.lowering.riscv import is_riscv, riscv_scalars
+from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, least, less, name, number
 from tilewheel_tensix.spatial import (
     CORE_X,
     CORE_Y,
@@ -40,59 +41,14 @@ def draft_program(program: Program, target: SpatialTarget, plan: Plan) -> tuple[
     return draft, _Control(draft, program).grid()
 
 
-def _is_riscv(value: Value) -> bool:
-    """Whether a RISC-V core can compute a scalar, where otherwise it must look at the compute kernel's tile."""
-    if isinstance(value, Map):
-        return value.op in ir.OPS and runs_on_riscv(value.op, value.args[-1].dtype)
-    return isinstance(value, Const | Index | Load | ir.Variable)
-
-
-def _scalars(program: Program) -> set[Value]:
-    """What the RISC-V cores hold: the scalars that steer or index, and integer arithmetic on those."""
-    sources: dict[Value, tuple[Value, ...]] = {}
-    pending: list[Value] = list(program.scalars)
-    for node in ir.walk(program):
-        for level in ir.levels(node):
-            pending += (level.condition,) if isinstance(level, ir.While) else ir.bounds(level)
-            pending += (level.counter,) if isinstance(level, Range) else ()
-        if isinstance(node, ir.Loop):
-            for carry in node.carries:
-                sources |= {carry.inside: (carry.initial, carry.update, carry.result), carry.result: (carry.inside,)}
-        elif isinstance(node, ir.If):
-            pending.append(node.condition)
-            sources |= {merge.result: (merge.then, merge.otherwise) for merge in node.merges}
-        elif isinstance(node, Load | Store):
-            pending += ir.inputs(node) if isinstance(node, Load) else node.indices
-        pending += [
-            value
-            for value in ir.results(node)
-            if not value.axes and (value.dtype.bits > 32 or isinstance(value, Const | Index))
-        ]
-    found: set[Value] = set()
-    while pending:
-        value = pending.pop()
-        if value not in found:
-            found.add(value)
-            if not value.axes and _is_riscv(value):
-                pending += sources.get(value, ir.inputs(value))
-            elif isinstance(value, Map) and not any(arg.dtype.is_float for arg in value.args):
-                pending += value.args
-    found = {value for value in found if not value.axes}
-    for node in ir.walk(program):
-        is_integral = isinstance(node, Map) and not node.axes and not node.args[-1].dtype.is_float
-        if isinstance(node, Map) and is_integral and all(arg in found and _is_riscv(arg) for arg in node.args):
-            found.add(node)
-    return found
-
-
 class _Control:
     def __init__(self, draft: Draft, program: Program) -> None:
         self._draft, self._program = draft, program
-        self._scalars = _scalars(program)
+        self._scalars = riscv_scalars(program)
         self._users = ir.users(program)
         self._is_real = number(True, ir.boolean)
         """False in the instances past the grid's edge, which only keep step with the others' multicasts."""
-        draft.inlined = choose_inlined(draft, program, {*filter(_is_riscv, self._scalars), *draft.scalars})
+        draft.inlined = choose_inlined(draft, program, {*filter(is_riscv, self._scalars), *draft.scalars})
 
     def grid(self) -> list[Item]:
         draft, plan, program = self._draft, self._draft.plan, self._program
@@ -193,12 +149,12 @@ class _Control:
         draft = self._draft
         owner: Role = mover(value) if isinstance(value, Load) else "writer"
         here = Element(draft, owner, {})
-        expr = here.computed(value) if _is_riscv(value) else here.looked_up(value)
+        expr = here.computed(value) if is_riscv(value) else here.looked_up(value)
         items = here.items
-        if isinstance(value, Load) or not _is_riscv(value):
+        if isinstance(value, Load) or not is_riscv(value):
             items += [Note(value.location), *on(owner, Let(draft.names.of(value), expr))]
             expr = name(draft.names.of(value), value.dtype)
-        (draft.scalars if _is_riscv(value) else draft.copies)[value] = draft.let(value.name, expr, items)
+        (draft.scalars if is_riscv(value) else draft.copies)[value] = draft.let(value.name, expr, items)
         return items
 
     def _store(self, store: Store) -> list[Item]:

@@ -15,9 +15,9 @@ from typing import Literal
 from tilewheel import ir
 from tilewheel.ir import Axis, DType, Program, Value
 
-from tilewheel_tensix.chips import TILE, SpatialTarget
+from tilewheel_tensix.chips import TILE, SpatialTarget, tiles_in
 from tilewheel_tensix.lowering.layout import Layout, Layouts
-from tilewheel_tensix.lowering.plan import Plan, known_scalars, tiles_in
+from tilewheel_tensix.lowering.plan import Plan, known_scalars
 from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, least, less, name, number
 from tilewheel_tensix.spatial import Buffer, Cell, For, Let, Note, Operand, Role, Scalar, Statement, When, While
 from tilewheel_tensix.vector.isa import TOP_ROWS, WHOLE_TILE, Sweep, top_left

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from tilewheel import ir
 from tilewheel.ir import Axis, Dot, Load, Mode, Program, Range, Store, Tiles, Value
 
-from tilewheel_tensix.chips import TILE, Settings, SpatialTarget
+from tilewheel_tensix.chips import TILE, Settings, SpatialTarget, tiles_in
 from tilewheel_tensix.scalars import Expr, call, number
 from tilewheel_tensix.spatial import Direction
 
@@ -21,10 +21,6 @@ _MOST_GRID_TILES = 16
 _LOOP_TILES = (8, 4, 2, 1)
 # Rough cycles for a tile, which only rank the candidates.
 _PRODUCT_CYCLES, _VECTOR_CYCLES, _START_CYCLES = 64, 128, 300
-
-
-def tiles_in(length: int) -> int:
-    return max(1, -(-length // TILE))
 
 
 @dataclass(frozen=True)

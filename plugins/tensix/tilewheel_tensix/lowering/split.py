@@ -6,7 +6,7 @@ the kernels cannot deadlock; the verifier proves it again from the kernels alone
 
 from __future__ import annotations
 
-import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,15 +14,14 @@ from tilewheel import ir
 
 from tilewheel_tensix import spatial
 from tilewheel_tensix.lowering.draft import Draft, Held, Item, Nest, On, Slot
+from tilewheel_tensix.lowering.numbering import number_buffers
 from tilewheel_tensix.scalars import name
 from tilewheel_tensix.spatial import (
     ROLES,
     Assign,
     Body,
     Buffer,
-    Handshake,
     Let,
-    Multicast,
     Note,
     Pop,
     Push,
@@ -43,13 +42,10 @@ def split(draft: Draft, items: Sequence[Item]) -> tuple[dict[Role, Body], tuple[
     kernels = projection.kernels(items)
     others = list(projection.mailboxes.values())
     for role in ("reader", "writer"):
-        touched = {each for statement in spatial.walk(kernels[role]) for each in spatial.operands_touched(statement)}
+        touched = spatial.operands_touched(kernels[role])
         others += [Buffer(f"{role}_scratch", 0, ir.f32, len(touched), role, role, "scratch")] if touched else []
-    buffers = _numbered(draft, items, others)
-    if spatial.narrows_exponents(buffers):
-        unused = Buffer("wide_exponents", 0, ir.bf16, 1, "compute", "compute", "scratch")
-        buffers = _numbered(draft, items, [*others, unused])
-    return kernels, buffers
+    in_order = [statement for item in items for statement in _statements(item)]
+    return kernels, number_buffers(in_order, draft.buffers, others, draft.target.circular_buffers)
 
 
 def _flat(items: Sequence[Item]) -> Iterator[Item]:
@@ -75,14 +71,15 @@ def _with_handshakes(draft: Draft, items: Sequence[Item]) -> list[Item]:
         else item
         for item in _flat(items)
     ]
-    reads = [
-        {buffer for statement in _statements(item) for buffer in spatial.buffers_read(statement)} for item in block
-    ]
+    readers_of: dict[str, list[int]] = defaultdict(list)
+    for place, item in enumerate(block):
+        for buffer in {buffer for statement in _statements(item) for buffer in spatial.buffers_read(statement)}:
+            readers_of[buffer].append(place)
     before: list[list[Item]] = [[] for _ in block]
     after: list[list[Item]] = [[] for _ in block]
     for place, item in enumerate(block):
         if isinstance(item, Held):
-            readers = [later for later in range(place, len(block)) if item.buffer in reads[later]] or [place]
+            readers = [later for later in readers_of[item.buffer] if later >= place] or [place]
             consumer = draft.buffers[item.buffer].consumer
             before[readers[0]].append(On(consumer, Wait(item.buffer, item.pages)))
             after[readers[-1]].append(On(consumer, Pop(item.buffer, item.pages)))
@@ -142,38 +139,3 @@ class _Projection:
     def _mailbox(self, sender: Role, receiver: Role) -> str:
         buffer = Buffer(f"{sender}_to_{receiver}", 0, ir.f32, _MAILBOX_PAGES, sender, receiver, "words")
         return self.mailboxes.setdefault((sender, receiver), buffer).name
-
-
-def _numbered(draft: Draft, items: Sequence[Item], others: list[Buffer]) -> tuple[Buffer, ...]:
-    """Gives out indices. A buffer takes over that of a like one which is done with.
-
-    Between kernels that costs overlap, so there it is done only when indices run short.
-    """
-    statements = [statement for item in items for statement in _statements(item)]
-    handshakes = [(place, each) for place, each in enumerate(statements) if isinstance(each, Handshake)]
-    first = {each.buffer: place for place, each in reversed(handshakes)}
-    last = {each.buffer: place for place, each in handshakes}
-    pushed = {each.buffer: each.pages for _, each in handshakes}
-    multicast = {each.buffer for each in statements if isinstance(each, Multicast)}
-    for is_short in (False, True):
-        indices = itertools.count()
-        occupants: list[Buffer] = []
-        numbered = []
-        for identifier in sorted(first, key=first.__getitem__):
-            buffer = draft.buffers[identifier]
-            may_share = identifier not in multicast and (is_short or buffer.producer == buffer.consumer)
-            done = [
-                other
-                for other in occupants
-                if last[other.name] < first[identifier]
-                and pushed[other.name] == pushed[identifier]
-                and replace(other, name=identifier, index=0) == buffer
-            ]
-            if may_share and done:
-                occupants.remove(done[0])
-            numbered.append(replace(buffer, index=done[0].index if may_share and done else next(indices)))
-            occupants += numbered[-1:] if may_share else []
-        numbered += [replace(buffer, index=next(indices)) for buffer in others]
-        if next(indices) <= draft.target.circular_buffers:
-            break
-    return tuple(numbered)

@@ -122,7 +122,7 @@ class _Mover(_Kernel):
 
     def opening(self) -> Iterator[str]:
         program = self.program
-        touched = {name for statement in self.statements for name in spatial.operands_touched(statement)}
+        touched = spatial.operands_touched(program.kernels[self.role])
         operands = [(place, each) for place, each in enumerate(program.operands, 2) if each.identifier in touched]
         for slot, (place, operand) in enumerate(operands):
             scratch = f"get_write_ptr({self.role}_scratch) + {slot * self.buffers[f'{self.role}_scratch'].page_bytes}"

@@ -65,7 +65,7 @@ def _run(*command: object) -> None:
 
 def main() -> None:
     argparse.ArgumentParser(
-        prog=COMMAND, description=f"Installs tt-metalium and the wolfpine simulator (1.1 GB) in {home()}."
+        prog=COMMAND, description=f"Installs tt-metalium and the wolfpine simulator (1.3 GB) in {home()}."
     ).parse_args()
     try:
         print(f"The Tensix simulator is in {install()}")

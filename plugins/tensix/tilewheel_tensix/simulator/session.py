@@ -19,8 +19,9 @@ import numpy as np
 from tilewheel.backend import ConfigError, LaunchedArtifact
 from tilewheel.ir import Array, Mode, Number, Program
 
-from tilewheel_tensix.chips import TILE
+from tilewheel_tensix.chips import TILE, tiles_in
 from tilewheel_tensix.simulator.install import COMMAND, GUEST, home, is_installed
+from tilewheel_tensix.spatial import as_planes
 
 _DEFAULT_TIMEOUT = "600"
 _POLL_SECONDS = 0.2
@@ -162,14 +163,13 @@ class Session:
 
 
 def _cells(planes: Array, shape: tuple[int, ...]) -> Array:
-    *leading, rows, columns = (1, 1, *shape)
-    return planes[: int(np.prod(leading)), :rows, :columns]
+    return planes[tuple(map(slice, as_planes(shape)))]
 
 
 def _padded(array: Array) -> Array:
     """Planes of whole tiles. Nothing may rely on the padding, so it has every bit set: NaN, or −1."""
-    *leading, rows, columns = (1, 1, *array.shape)
-    shape = (max(1, int(np.prod(leading))), *(max(1, -(-length // TILE)) * TILE for length in (rows, columns)))
+    count, rows, columns = as_planes(array.shape)
+    shape = (max(1, count), tiles_in(rows) * TILE, tiles_in(columns) * TILE)
     planes = np.full(shape, -1, f"i{array.itemsize}").view(array.dtype)
     cells = _cells(planes, array.shape)
     cells[...] = array.reshape(cells.shape)
