@@ -93,6 +93,9 @@ class Relabel:
     spelling: str
 
 
+RESHAPE, TRANSMUTE, CONCAT, VIA_DRAM = map(Relabel, ("reshape", "transmute", "concat", "via_dram"))
+
+
 @dataclass(frozen=True)
 class Slice:
     along: Dimension
@@ -208,6 +211,12 @@ def union(*groups: Iterable[Dimension]) -> Dims:
 def without(dims: Iterable[Dimension], dropped: Iterable[Dimension]) -> Dims:
     unwanted = set(dropped)
     return tuple(dim for dim in dims if dim not in unwanted)
+
+
+def among(dims: Iterable[Dimension], wanted: Iterable[Dimension]) -> Dims:
+    """Those of `dims` that are `wanted`, in their own order."""
+    kept = set(wanted)
+    return tuple(dim for dim in dims if dim in kept)
 
 
 def swapped(dims: Dims, old: Dimension, *new: Dimension) -> Dims:

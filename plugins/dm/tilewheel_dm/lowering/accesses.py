@@ -11,9 +11,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tilewheel.ir import i32
 
-from tilewheel_dm.graph import Argument, Dimension, Dims, Gather, Linear, Scatter, Tensor, swapped, union, without
+from tilewheel_dm.graph import (
+    RESHAPE,
+    Argument,
+    Dimension,
+    Dims,
+    Gather,
+    Linear,
+    Scatter,
+    Tensor,
+    swapped,
+    union,
+    without,
+)
 from tilewheel_dm.lowering.reductions import total
-from tilewheel_dm.lowering.shapes import RESHAPE
 from tilewheel_dm.lowering.vector import Engine
 
 Forms = Mapping[Dimension, Linear]

@@ -7,7 +7,7 @@ long as its range. Where the planner cuts a level into parts, those become the s
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewheel import ir
 from tilewheel.backend import ConfigError
@@ -15,45 +15,18 @@ from tilewheel.backend import ConfigError
 from tilewheel_dm.chip import RNGD, Settings
 from tilewheel_dm.graph import Argument, Cut, Dimension, Dims, Graph, Slice, State, Tensor, union, without
 from tilewheel_dm.lowering import reductions
+from tilewheel_dm.lowering.levels import Levels, Scope, dims_for
 from tilewheel_dm.lowering.memories import MAX_UNROLLED, Frame, Memories, MustCarry, Write
-from tilewheel_dm.lowering.numbers import decode, divide, operate, stored_as
-from tilewheel_dm.lowering.ranges import indexed_range, refuse_unsupported
+from tilewheel_dm.lowering.numbers import decode, operate, stored_as
+from tilewheel_dm.lowering.ranges import refuse_unsupported
 from tilewheel_dm.lowering.vector import Engine
 
 OVERRUN = "max_steps exceeded"
 """The result that counts the instances whose loops were cut off. No operand can have this name."""
 
 _MAX_COPIES = 32
-_MAX_MASKED_STEPS = 2**24
-_MAX_LANES = 2**30
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """The current tile of an axis. One of a single lane, or of none, has no dimension."""
-
-    dims: Dims
-    origin: Tensor
-    """The index of the first lane, which lies before `start` if that is known only at run time."""
-    indices: Tensor
-    mask: Tensor
-    start: Tensor
-    stop: Tensor
-    limit: int | None = None
-    """Set if the mask says only that the indices are below this."""
-
-
-@dataclass(frozen=True)
-class Scope:
-    instances: Dims
-    active: Tensor
-    copies: int = 1
-    """How many times unrolling repeats this code."""
-
 
 Body = Callable[[Scope], None]
-Enter = Callable[[Tensor, Dims, Scope], tuple[Scope, Tensor]]
-"""Binds a level's variable for a part, from its first position and its dimension. Also gives whether the part runs."""
 
 
 def lower_to_graph(program: ir.Program, settings: Settings, parts: Mapping[object, int]) -> Graph:
@@ -69,7 +42,7 @@ class _Lowering:
         self.overrun = ir.GlobalOperand(OVERRUN, ir.i32, ir.Mode.EXCLUSIVE, (), (), program.location)
         self.memories = Memories(self.do, (*program.operands, self.overrun))
         self.values: dict[ir.Value, Tensor] = {}
-        self.tiles: dict[ir.Axis, Lanes] = {}
+        self.levels = Levels(self.do, self.values, settings.max_steps)
         self.names: dict[Tensor, str] = {}
         self.cuts: dict[object, Cut] = {}
 
@@ -97,22 +70,6 @@ class _Lowering:
             raise ConfigError(f"the option scalars.{scalar.name} of {RNGD} is {fixed}, which is no {dtype}")
         return do.value(do.constant(fixed, dtype if dtype.is_float else ir.i32))
 
-    def lanes(self, axis: ir.Axis) -> Lanes:
-        if axis not in self.tiles:
-            assert axis.extent is not None
-            do, size = self.do, int(self.values[axis.extent].constant or 0)
-            dims, zero = _dims(axis.name, size), do.value(0)
-            self.tiles[axis] = Lanes(dims, zero, self.ramp(dims), do.value(int(size > 0)), zero, do.value(size))
-        return self.tiles[axis]
-
-    def ramp(self, dims: Dims) -> Tensor:
-        return self.do.ramp(*dims) if dims else self.do.value(0)
-
-    def over(self, *axes: ir.Axis) -> tuple[Dims, Tensor]:
-        """Their dimensions, and the mask of their lanes."""
-        tiles = list(map(self.lanes, axes))
-        return union(*(each.dims for each in tiles)), self.do.every(each.mask for each in tiles)
-
     def block(self, block: ir.Block, scope: Scope) -> None:
         for node in block:
             self.do.location = node.location
@@ -134,17 +91,19 @@ class _Lowering:
             case ir.Const(number):
                 return do.constant(number, ir.f32 if node.dtype.is_float else ir.i32)
             case ir.Index(axis, part):
-                tile = self.lanes(axis)
+                tile = self.levels.lanes(axis)
                 return {"lanes": tile.indices, "start": tile.start, "stop": tile.stop}[part]
             case ir.Map():
                 return operate(do, node, args)
             case ir.Reduce(_, _, axes):
-                return reductions.reduce(do, node, args[0], *self.over(*axes), self.lanes(axes[0]).indices)
+                return reductions.reduce(
+                    do, node, args[0], *self.levels.over(*axes), self.levels.lanes(axes[0]).indices
+                )
             case ir.Scan(_, axis):
-                dims, mask = self.over(axis)
+                dims, mask = self.levels.over(axis)
                 return reductions.total(do, reductions.masked(do, args[0], mask), dims, is_running=True)
             case ir.Dot(_, _, axis, addend):
-                product = reductions.dot(do, node, args[:2], *self.over(axis))
+                product = reductions.dot(do, node, args[:2], *self.levels.over(axis))
                 return do("add", product, args[-1]) if addend else product
         assert isinstance(node, ir.Load)
         fill = args[-1] if node.fill else do.constant(0, stored_as(node.dtype))
@@ -152,7 +111,7 @@ class _Lowering:
 
     def store(self, node: ir.Store, scope: Scope) -> None:
         indices = tuple(self.values[index] for index in node.indices)
-        tiles = list(map(self.lanes, ir.union_axes(node.indices)))
+        tiles = list(map(self.levels.lanes, ir.union_axes(node.indices)))
         extents = dict(zip(indices, map(ir.constant, node.memory.extents), strict=True))
         # Lanes past the end of the memory are dropped anyway.
         masks = [each.mask for each in tiles if each.limit is None or extents.get(each.indices) != each.limit]
@@ -188,14 +147,14 @@ class _Lowering:
         carries = region.carries if isinstance(region, ir.Loop) else ()
         entangled = self.entangled(region, level)
         is_open = isinstance(level, ir.Tiles) and level.axis.size is None
-        count, enter, remains = self.positions(region, level)
+        count, enter, remains = self.levels.positions(region, level)
         name = ir.level_variable(level).name if isinstance(level, ir.Tiles | ir.Range) else "step"
         part = 1
         if is_open or not (carries or entangled or isinstance(level, ir.While)):
             part = max(1, min(self.parts.get(level, count), count))
             if level not in self.cuts or self.cuts[level].count < count:
                 self.cuts[level] = Cut(name, count, part)
-        steps, dims = -(-count // part), _dims(name, part)
+        steps, dims = -(-count // part), dims_for(name, part)
 
         def run(step: Tensor, outer: Scope) -> list[Tensor]:
             inner, runs = enter(do("mul", step, part), dims, outer)
@@ -266,85 +225,3 @@ class _Lowering:
         held = dtype if is_memory else ir.f32 if dtype.is_float else ir.i32
         bounds = (int(dtype.min), int(dtype.max)) if dtype.bits < 32 and not dtype.is_float else None
         return self.do.make(State(is_memory), (), dims, held, bounds, within=[step])
-
-    def positions(self, region: ir.Grid | ir.Loop, level: ir.Level) -> tuple[int, Enter, Callable[[], Tensor] | None]:
-        """How many a level has, how to enter them, and, if that count may be too low, what tells so afterwards."""
-        do = self.do
-        if isinstance(level, ir.While):
-
-            def holds() -> Tensor:
-                return self.values[level.condition]
-
-            return self.max_steps(region), lambda first, dims, scope: (scope, holds()), holds
-        assert not isinstance(level, ir.Threads)
-        start, stop, *rest = (self.values[bound] for bound in ir.bounds(level))
-        low, high = start.bounds[0], stop.bounds[1]
-        indexed = indexed_range(level, region.body)
-        if indexed is not None and None in (start.constant, stop.constant):
-            low, high = max(low, indexed.start), min(high, indexed.stop)
-        if isinstance(level, ir.Tiles) and level.axis.size is None:
-            if high - low > _MAX_LANES and level.parent is None:
-                way_out = "index an operand with the tile outside any `if`, or clamp its bounds with min and max"
-                raise RNGD.refusal("needs a bound at build time on the range of these tiles", region.location, way_out)
-            return *self.open_tiles(level, start, stop, low, high), None
-        stride = rest[0] if rest else do.value(level.axis.size or 1 if isinstance(level, ir.Tiles) else 1)
-        direction = do.clamp(stride, -1, 1)
-        trips = divide(do, do("add", do("sub", stop, start), do("sub", stride, direction)), stride)[0]
-        trips = do.select(stride, "==", 0, 0, trips)
-        count = trips.bounds[1]
-        if trips.constant is None and stride.bounds[0] > 0:
-            count = min(count, -((low - high) // stride.bounds[0]))
-        is_unbounded = trips.constant is None and count > (self.settings.max_steps or _MAX_MASKED_STEPS)
-        if trips.constant is None and indexed is not None:
-            count, is_unbounded = min(count, len(indexed)), False
-        count = self.max_steps(region) if is_unbounded else max(count, 0)
-
-        def enter(first: Tensor, dims: Dims, scope: Scope) -> tuple[Scope, Tensor]:
-            position = do("add", first, self.ramp(dims))
-            counter = do("add", do("mul", position, stride), start)
-            if isinstance(level, ir.Range):
-                self.values[level.counter] = counter
-            else:
-                size = min(level.axis.size or 1, high - low)
-                lanes = _dims(level.axis.name, size)
-                indices, end = do("add", counter, self.ramp(lanes)), do("minimum", do("add", counter, size), stop)
-                mask = do.compare(indices, "<", stop)
-                self.tiles[level.axis] = Lanes(lanes, counter, indices, mask, counter, end, _limit(stop))
-            return replace(scope, instances=(*scope.instances, *dims)), do.compare(position, "<", trips)
-
-        return count, enter, (lambda: do.compare(trips, ">", count)) if is_unbounded else None
-
-    def open_tiles(self, level: ir.Tiles, start: Tensor, stop: Tensor, low: int, high: int) -> tuple[int, Enter]:
-        """Their lanes run from `low` whatever `start` is, or lie on their parent's, so that accesses stay windows."""
-        do, origin, count, is_aligned = self.do, self.do.value(low), max(high - low, 0), start.constant is not None
-        if level.parent is not None:
-            parent = self.lanes(level.parent)
-            origin, count, is_aligned = parent.origin, parent.dims[0].size if parent.dims else 1, parent.origin is start
-
-        def enter(first: Tensor, dims: Dims, scope: Scope) -> tuple[Scope, Tensor]:
-            size = dims[0].size if dims else 1
-            base, position = do("add", origin, first), do("add", first, self.ramp(dims))
-            indices = do("add", origin, position)
-            conditions = [do.value(1) if is_aligned else do.compare(indices, ">=", start)]
-            limit = _limit(stop) if conditions[0].constant == 1 else None
-            conditions.append(do.compare(indices, "<", stop))
-            begin = base if is_aligned else do("maximum", base, start)
-            end = do("minimum", do("add", base, size), stop)
-            self.tiles[level.axis] = Lanes(dims, base, indices, do.every(conditions), begin, end, limit)
-            return scope, do.compare(base, "<", stop) if is_aligned else do.compare(begin, "<", end)
-
-        return count, enter
-
-    def max_steps(self, region: ir.Grid | ir.Loop) -> int:
-        if self.settings.max_steps is None:
-            way_out = "set the option max_steps, or fix the scalars that decide it with the option scalars"
-            raise RNGD.refusal("needs a bound at build time on the steps of this loop", region.location, way_out)
-        return self.settings.max_steps
-
-
-def _dims(name: str, size: int) -> Dims:
-    return (Dimension(name, size),) if size > 1 else ()
-
-
-def _limit(stop: Tensor) -> int | None:
-    return None if stop.constant is None else int(stop.constant)

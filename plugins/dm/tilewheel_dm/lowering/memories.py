@@ -10,15 +10,16 @@ from tilewheel import ir
 from tilewheel.ir import Location, Memory, Mode
 
 from tilewheel_dm.graph import (
+    VIA_DRAM,
     Argument,
     Dimension,
     Dims,
     Outcome,
-    Relabel,
     Repeat,
     State,
     Tensor,
     Vector,
+    among,
     union,
     without,
 )
@@ -142,7 +143,7 @@ class Memories:
             if linear := tensor.linear:
                 return lambda: do.from_linear(linear, tensor.steps - {step})
             wanted = (step, *tensor.dims)
-            dims = union(without(wanted, write.dims), without(write.dims, without(write.dims, wanted)))
+            dims = union(without(wanted, write.dims), among(write.dims, wanted))
             if (tensor, dims) not in stacks:
                 stacks[tensor, dims] = do.copy(tensor, without(dims, [step]), dtype or tensor.dtype, [step])
             return lambda: stacked[tensor, dims]
@@ -175,7 +176,7 @@ def repeat(
             update = do.make(Vector(spelling), [update, do.value(neutral)], update.dims, ir.widen(state.dtype))
         elif _depends_on(update, {later for _, later, _ in carries[place + 1 :]}, step):
             # States are updated in place, so two that read each other would each have to come last.
-            update = do.make(Relabel("via_dram"), [update], update.dims, update.dtype)
+            update = do.make(VIA_DRAM, [update], update.dims, update.dtype)
         own.append((do.copy(initial, state.dims, state.dtype), state, do.copy(update, state.dims, state.dtype, [step])))
     values = tuple(value for value, _ in stacks)
     loop = do.make(Repeat(step, tuple(own), values), [*(each for carry in own for each in carry), *values], (), ir.i32)

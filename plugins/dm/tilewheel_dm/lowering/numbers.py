@@ -61,7 +61,7 @@ def operate(do: Engine, node: ir.Map, args: Sequence[Tensor]) -> Tensor:
             raise RNGD.refusal("has no exact // or % of floats", node.location, "write floor(a / b) or use integers")
         case "floordiv" | "mod":
             return (_divide_unsigned if source is u32 else divide)(do, x, y)[name == "mod"]
-    composite = (_ON_FLOATS if source.is_float else _ON_INTEGERS).get(name)
+    composite = (_FLOAT_COMPOSITES if source.is_float else _INTEGER_COMPOSITES).get(name)
     return composite(do, *args) if composite else do(name, *args)
 
 
@@ -227,7 +227,8 @@ def _leading_zeros(do: Engine, x: Tensor) -> Tensor:
     return do("sub", 32, _popcount(do, x))
 
 
-_ON_FLOATS: dict[str, Callable[..., Tensor]] = {
+# What takes several instructions. An operation that is one instruction is a row in vector.py.
+_FLOAT_COMPOSITES: dict[str, Callable[..., Tensor]] = {
     "exp": _exp,
     "exp2": _exp2,
     "expm1": _expm1,
@@ -242,7 +243,7 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "isnan": isnan,
     "pow": _power,
 }
-_ON_INTEGERS: dict[str, Callable[..., Tensor]] = {
+_INTEGER_COMPOSITES: dict[str, Callable[..., Tensor]] = {
     "neg": lambda do, x: do("sub", 0, x),
     "abs": lambda do, x: do("maximum", do("sub", 0, x), x),
     "popcount": _popcount,

@@ -7,7 +7,7 @@ import math
 from tilewheel import ir
 from tilewheel.ir import DType, bf16, f8e4m3, i8
 
-from tilewheel_dm.graph import Contraction, Dims, Tensor, union, without
+from tilewheel_dm.graph import Contraction, Dims, Tensor, among, union, without
 from tilewheel_dm.lowering.numbers import in_order, isnan
 from tilewheel_dm.lowering.vector import HIGHEST, LOWEST, Engine
 
@@ -33,7 +33,7 @@ def total(do: Engine, x: Tensor, over: Dims, is_running: bool = False) -> Tensor
 
 def extreme(do: Engine, name: str, x: Tensor, over: Dims) -> Tensor:
     """`name` is "max" or "min"."""
-    over = without(over, without(over, x.dims))
+    over = among(over, x.dims)
     if not x.dtype.is_float:
         return do.reduce(f"{name}_i", x, over, x.bounds)
     found = do.reduce(f"{name}_f", x, over)

@@ -9,6 +9,9 @@ import numpy as np
 from tilewheel.ir import DType, Location, Number, i32
 
 from tilewheel_dm.graph import (
+    CONCAT,
+    RESHAPE,
+    TRANSMUTE,
     Argument,
     Broadcast,
     Commit,
@@ -19,16 +22,14 @@ from tilewheel_dm.graph import (
     Operation,
     Pick,
     Ramp,
-    Relabel,
     Repeat,
     Slice,
     Tensor,
+    among,
     swapped,
     union,
     without,
 )
-
-RESHAPE, TRANSMUTE, CONCAT = Relabel("reshape"), Relabel("transmute"), Relabel("concat")
 
 
 class Shapes:
@@ -95,7 +96,7 @@ class Shapes:
         dtype = dtype or tensor.dtype
         if tensor.constant is not None:
             return self.constant(tensor.constant, dtype, dims)
-        own = without(dims, without(dims, tensor.dims))
+        own = among(dims, tensor.dims)
         assert len(own) == len(tensor.dims), "a dimension cannot be dropped"
         if (own, dtype) != (tensor.dims, tensor.dtype):
             if tensor.op == Commit() and tensor.dtype is tensor.args[0].dtype:

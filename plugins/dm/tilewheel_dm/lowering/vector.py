@@ -11,7 +11,20 @@ import numpy as np
 from tilewheel import ir
 from tilewheel.ir import Array, Number, f32, i32
 
-from tilewheel_dm.graph import Broadcast, Dimension, Dims, Linear, Reduction, Select, Tensor, Vector, union, without
+from tilewheel_dm.chip import RNGD
+from tilewheel_dm.graph import (
+    Broadcast,
+    Dimension,
+    Dims,
+    Linear,
+    Reduction,
+    Select,
+    Tensor,
+    Vector,
+    among,
+    union,
+    without,
+)
 from tilewheel_dm.lowering.shapes import Shapes
 
 Operand = Tensor | Number
@@ -19,12 +32,12 @@ Bounds = tuple[int, int]
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
-_ON_FLOATS = {
+_FLOAT_INSTRUCTIONS = {
     **{name: name for name in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos")},
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "maximum": "max_f", "minimum": "min_f"},
     **{"neg": "neg_f", "abs": "abs_f", "round": "to_i31", "bits": "as_i"},
 }
-_ON_INTEGERS = {
+_INTEGER_INSTRUCTIONS = {
     **{"add": "+_fxp", "sub": "-_fxp", "mul": "*_i", "maximum": "max_i", "minimum": "min_i"},
     **{"and": "&_i", "or": "|_i", "xor": "^_i", "shl": "<<", "shr": ">>", "srl": ">>>"},
     **{"float": "to_f31", "from_bits": "as_f"},
@@ -79,7 +92,9 @@ class Engine(Shapes):
             linear = _linear(name, *args) if bounds else None
             if linear and without(_joined(args), dict(linear.terms)):
                 return self.from_linear(linear, args[0].steps | args[1].steps)
-        spelling = (_ON_FLOATS if is_float else _ON_INTEGERS)[name]
+        spelling = (_FLOAT_INSTRUCTIONS if is_float else _INTEGER_INSTRUCTIONS).get(name)
+        if spelling is None:
+            raise RNGD.refusal(f"has no `{name}` of {args[0].dtype}", self.location, "write it with other functions")
         return self.make(Vector(spelling), args, _joined(args), dtype, bounds, linear)
 
     def select(self, tested: Tensor, predicate: str, threshold: Number, then: Operand, otherwise: Operand) -> Tensor:
@@ -137,7 +152,7 @@ class Engine(Shapes):
 
     def reduce(self, spelling: str, source: Tensor, over: Dims, bounds: Bounds | None = None) -> Tensor:
         source = self.spread(source, over)
-        over = without(source.dims, without(source.dims, over))
+        over = among(source.dims, over)
         dims = source.dims if spelling == "cumsum" else without(source.dims, over)
         return self.make(Reduction(spelling, over), [source], dims, ir.widen(source.dtype), bounds) if over else source
 
