@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -73,3 +75,10 @@ class LowerError(Error):
 
 class ConfigError(Error):
     """A fault in `[tool.tilewheel]`, an option, a plugin or the tools that a build needs."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """`did you mean "x"? `, if one of `known` is close to `word`."""
+    by_lowercase = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    return f'did you mean "{by_lowercase[close[0]]}"? ' if close else ""

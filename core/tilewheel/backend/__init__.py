@@ -13,6 +13,7 @@ from tilewheel.backend.contract import (
     Target,
 )
 from tilewheel.backend.hooks import hookimpl
+from tilewheel.backend.options import check_options
 from tilewheel.errors import ConfigError, LowerError
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "Simulator",
     "Source",
     "Target",
+    "check_options",
     "hookimpl",
 ]

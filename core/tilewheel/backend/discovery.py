@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import warnings
 from collections.abc import Iterable, Mapping
@@ -22,7 +21,7 @@ from tilewheel.backend.contract import (
     Source,
     Target,
 )
-from tilewheel.errors import ConfigError, Error
+from tilewheel.errors import ConfigError, Error, suggestion
 from tilewheel.ir import Program
 
 _REQUIRED_HOOKS = ("name", "target", "printed_kernels", "lower")
@@ -35,13 +34,6 @@ def backends() -> list[str]:
         assert "cpu" in tw.backends()
     """
     return sorted({entry.name for entry in metadata.entry_points(group=hooks.PROJECT)})
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """`did you mean "x"? `, if one of `known` is close to `word`."""
-    by_lowercase = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
-    return f'did you mean "{by_lowercase[close[0]]}"? ' if close else ""
 
 
 def split_target(text: str) -> tuple[str, str | None]:

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from tilewheel.backend import Options, Target
-from tilewheel.backend.discovery import backends, split_target, suggestion
+from tilewheel.backend.discovery import backends, split_target
 from tilewheel.build.documents import Document
 from tilewheel.build.importing import KernelFile
 from tilewheel.build.sources import kernel_file
-from tilewheel.errors import ConfigError, Location
+from tilewheel.errors import ConfigError, Location, suggestion
 from tilewheel.ir import DTYPES, DType
 from tilewheel.language.signature import Variant
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from tilewheel.backend import Options, Target
-from tilewheel.backend.discovery import Backend, find_target, suggestion
+from tilewheel.backend.discovery import Backend, find_target
 from tilewheel.build import tuning
 from tilewheel.build.config import Config
 from tilewheel.build.sources import LoadedFile, load
@@ -14,9 +14,9 @@ from tilewheel.call.description import plain_variant
 from tilewheel.compiler import cache
 from tilewheel.compiler.jobs import Progress
 from tilewheel.compiler.lowering import MAX_VARIANTS, Lowering, open_dims, variants_for
-from tilewheel.errors import ConfigError, Error, LowerError
+from tilewheel.errors import ConfigError, Error, LowerError, suggestion
 from tilewheel.frontend import trace
-from tilewheel.ir import Program
+from tilewheel.ir import Program, variant_text
 from tilewheel.language import Kernel, Signature, Variant
 
 Planned = Sequence[tuple[str, Lowering]]
@@ -104,8 +104,7 @@ class Planner:
                 problem = "the project has no such target"
             else:
                 continue
-            variant = ", ".join(f"{key}={value}" for key, value in entry.variant.items())
-            self._ignore(f"{entry.kernel}({variant}) for {entry.target}", problem)
+            self._ignore(f"{entry.kernel}({variant_text(entry.variant)}) for {entry.target}", problem)
 
     def _entry(self, name: str, kernel: Kernel, lowering: Lowering) -> tuning.Tuned | None:
         variant = plain_variant(lowering.program.variant)

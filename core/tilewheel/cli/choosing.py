@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from tilewheel.backend import Options, Target
-from tilewheel.backend.discovery import Backend, find_target, suggestion
+from tilewheel.backend.discovery import Backend, find_target
 from tilewheel.build.config import Config, config_for_file, fixed_value, read_config
 from tilewheel.build.planning import Planner, load_project, named_kernels
 from tilewheel.build.sources import load
 from tilewheel.compiler.jobs import to_stderr
 from tilewheel.compiler.lowering import Lowering
-from tilewheel.errors import ConfigError
+from tilewheel.errors import ConfigError, suggestion
 from tilewheel.ir import Number
 from tilewheel.language import Kernel, Variant
 

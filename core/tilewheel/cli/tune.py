@@ -19,6 +19,7 @@ from tilewheel.call.description import plain_variant
 from tilewheel.cli.choosing import add_project, read_project
 from tilewheel.compiler.lowering import open_dims
 from tilewheel.frontend import trace
+from tilewheel.ir import variant_text
 from tilewheel.language import Signature, Variant
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         for name, kernel in kernels:
             for built, sizes in _by_build(config, name, kernel.signature, target):
-                label = f"{name}({', '.join(f'{key}={value}' for key, value in built.items())}) on {place}"
+                label = f"{name}({variant_text(built)}) on {place}"
                 search = _Search(place, [sample_case(kernel, sized) for sized in sizes], config.options_for(target))
                 best, gain = search.run(label, backend.tuning_space(trace(kernel, built), target))
                 print(

@@ -20,7 +20,7 @@ from tilewheel.backend import LaunchedArtifact, NativeArtifact, Options, Printed
 from tilewheel.backend.discovery import Backend
 from tilewheel.compiler import cache
 from tilewheel.errors import ConfigError, KernelError
-from tilewheel.ir import DType, Program, format_program
+from tilewheel.ir import DType, Program, format_program, variant_text
 from tilewheel.language.signature import Signature, Variant
 
 MAX_VARIANTS = 512
@@ -68,8 +68,7 @@ class Lowering:
     """Whether what it prints is cached too, which is most of a rebuild's work."""
 
     def __str__(self) -> str:
-        variant = ", ".join(f"{name}={value}" for name, value in self.program.variant.items())
-        return f"{self.program.name}({variant}) for {self.target}"
+        return f"{self.program.name}({variant_text(self.program.variant)}) for {self.target}"
 
     @functools.cached_property
     def printed(self) -> list[PrintedKernel]:

@@ -37,7 +37,7 @@ def run(
         tile: The size of the tiles whose size the kernel leaves open.
     """
     values: dict[Value, Array] = {dim: np.asarray(extents[dim.name], np.int32) for dim in program.dims}
-    stores = [node for node in ir.walk(program) if isinstance(node, ir.Load | ir.Store)]
+    accesses = [node for node in ir.walk(program) if isinstance(node, ir.Load | ir.Store)]
     dependent = ir.data_dependent(program)
     with np.errstate(all="ignore"):
         values |= {scalar: np.asarray(scalars[scalar.name]).astype(scalar.dtype.numpy) for scalar in program.scalars}
@@ -45,7 +45,7 @@ def run(
             values=values,
             spans={},
             storage={memory: Storage(memory, operands[memory.name], strict) for memory in program.operands},
-            may_repeat={node for node in stores if not dependent.isdisjoint(node.indices)},
+            may_repeat={node for node in accesses if not dependent.isdisjoint(node.indices)},
             tile=tile or DEFAULT_TILE,
         )
         state.finish(program.prelude)

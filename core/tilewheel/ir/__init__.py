@@ -6,9 +6,11 @@ from tilewheel.ir.analysis import (
     Dependence,
     beyond_tiles,
     data_dependent,
+    exclusive_operands,
     is_covered,
     level_variable,
     separating_levels,
+    thread_counts,
     tile_levels,
 )
 from tilewheel.ir.building import NewNodes
@@ -42,7 +44,7 @@ from tilewheel.ir.dtypes import (
     widen,
 )
 from tilewheel.ir.extents import MAX_EXTENT, MAX_RANK, Derived, Dim, Extent, dims_in, evaluate_extent
-from tilewheel.ir.names import Names, ascii_identifier, c_string, source_note
+from tilewheel.ir.names import Names, ascii_identifier, c_string, source_note, variant_text
 from tilewheel.ir.nodes import (
     MAX_THREADS,
     SUBGROUP_SIZE,
@@ -92,6 +94,7 @@ from tilewheel.ir.walk import (
     inputs,
     levels,
     needed,
+    nodes_of,
     ordered,
     results,
     rewrite,
@@ -183,6 +186,7 @@ __all__ = [
     "dims_in",
     "dtype_named",
     "evaluate_extent",
+    "exclusive_operands",
     "expand_scaled_dots",
     "f8e4m3",
     "f8e5m2",
@@ -199,6 +203,7 @@ __all__ = [
     "level_variable",
     "levels",
     "needed",
+    "nodes_of",
     "ordered",
     "promote",
     "remove_dead_code",
@@ -207,6 +212,7 @@ __all__ = [
     "separating_levels",
     "source_note",
     "substitute",
+    "thread_counts",
     "tile_levels",
     "u8",
     "u16",
@@ -214,6 +220,7 @@ __all__ = [
     "u64",
     "union_axes",
     "users",
+    "variant_text",
     "verify",
     "walk",
     "walk_nested",

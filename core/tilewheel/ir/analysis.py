@@ -11,12 +11,14 @@ from tilewheel.ir.nodes import (
     Atomic,
     Axis,
     Fence,
+    GlobalOperand,
     If,
     Index,
     Level,
     Load,
     Loop,
     Memory,
+    Mode,
     Print,
     Program,
     Range,
@@ -27,7 +29,7 @@ from tilewheel.ir.nodes import (
     Variable,
     While,
 )
-from tilewheel.ir.walk import Region, bounds, constant, inputs, levels, walk, walk_nested
+from tilewheel.ir.walk import Region, bounds, constant, inputs, levels, nodes_of, walk, walk_nested
 
 Source = Value | Axis
 
@@ -35,6 +37,15 @@ Source = Value | Axis
 def tile_levels(program: Program) -> Mapping[Axis, Tiles]:
     """The level that owns each tile axis."""
     return {level.axis: level for node in walk(program) for level in levels(node) if isinstance(level, Tiles)}
+
+
+def thread_counts(program: Program) -> list[int]:
+    """How many threads each `threads` loop runs."""
+    return [loop.over.count for loop in nodes_of(program, Loop) if isinstance(loop.over, Threads)]
+
+
+def exclusive_operands(program: Program) -> list[GlobalOperand]:
+    return [operand for operand in program.operands if operand.mode is Mode.EXCLUSIVE]
 
 
 def level_variable(level: Tiles | Range) -> Axis | Variable:
@@ -86,7 +97,7 @@ class Dependence:
 
 def data_dependent(program: Program) -> set[Source]:
     """The values and axes that depend on the contents of memory."""
-    return Dependence(program).on(node for node in walk(program) if isinstance(node, Load | Atomic))
+    return Dependence(program).on(nodes_of(program, Load, Atomic))
 
 
 def beyond_tiles(program: Program) -> tuple[str, Location, str] | None:

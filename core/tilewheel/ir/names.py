@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import PurePath
 
 from tilewheel.errors import Location
@@ -37,6 +37,11 @@ class Names:
         if thing not in self._given:
             self._given[thing] = self.fresh(getattr(thing, "name", ""))
         return self._given[thing]
+
+
+def variant_text(variant: Mapping[str, object]) -> str:
+    """`T=f32, D=64`, as messages name a variant."""
+    return ", ".join(f"{name}={value}" for name, value in variant.items())
 
 
 def c_string(text: str) -> str:

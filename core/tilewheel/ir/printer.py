@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tilewheel.ir.names import Names
+from tilewheel.ir.names import Names, variant_text
 from tilewheel.ir.nodes import (
     Atomic,
     Axis,
@@ -55,8 +55,7 @@ class _Printer:
         return f"{self.name(value)}: {value.dtype}" + (f"[{self.list(value.axes)}]" if value.axes else "")
 
     def program(self, program: Program) -> Iterator[str]:
-        variant = ", ".join(f"{name}={value}" for name, value in program.variant.items())
-        yield f"kernel {program.name}({variant}):"
+        yield f"kernel {program.name}({variant_text(program.variant)}):"
         for variable in (*program.dims, *program.scalars):
             yield f"  argument {self.typed(variable)}"
         yield from self.block(program.prelude, "  ")

@@ -21,7 +21,7 @@ from tilewheel.ir.nodes import (
     Tiles,
     Value,
 )
-from tilewheel.ir.walk import Region, constant, inputs, levels, union_axes, users, walk_nested
+from tilewheel.ir.walk import Region, constant, inputs, levels, nodes_of, union_axes, users, walk_nested
 
 Rule = dict[str, int | str]
 """For each operand: the place of the extent that is split, or else "whole" or "partial" (the parts add up to it)."""
@@ -65,9 +65,8 @@ class _Split:
         _require(all(isinstance(reader, Region) for reader in self.readers[self.dim]))
         for node, around in walk_nested(self.program):
             self._visit(node, around)
-        for node, _ in walk_nested(self.program):
-            if isinstance(node, Loop):
-                self._check_carries(node)
+        for loop in nodes_of(self.program, Loop):
+            self._check_carries(loop)
         rule: Rule = {}
         for operand in self.program.operands:
             places = [place for place, extent in enumerate(operand.extents) if extent is self.dim]

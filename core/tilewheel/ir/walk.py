@@ -112,19 +112,31 @@ def results(node: Node) -> tuple[Value, ...]:
 
 def walk(scope: Program | Sequence[Node]) -> Iterator[Node]:
     """Every node in program order, a region before its contents."""
-    for node, _ in walk_nested(scope):
+    for node in _outermost(scope):
         yield node
+        if isinstance(node, Region):
+            for block in blocks(node):
+                yield from walk(block)
+
+
+def nodes_of(scope: Program | Sequence[Node], *kinds: type[NodeT]) -> list[NodeT]:
+    """The nodes of these classes, in program order: `nodes_of(program, Dot)`."""
+    return [node for node in walk(scope) if isinstance(node, kinds)]
 
 
 def walk_nested(
     scope: Program | Sequence[Node], around: tuple[Region, ...] = ()
 ) -> Iterator[tuple[Node, tuple[Region, ...]]]:
     """Every node with the regions around it, outermost first."""
-    for node in (*scope.prelude, scope.grid) if isinstance(scope, Program) else scope:
+    for node in _outermost(scope):
         yield node, around
         if isinstance(node, Region):
             for block in blocks(node):
                 yield from walk_nested(block, (*around, node))
+
+
+def _outermost(scope: Program | Sequence[Node]) -> Sequence[Node]:
+    return (*scope.prelude, scope.grid) if isinstance(scope, Program) else scope
 
 
 def users(scope: Program | Sequence[Node]) -> Mapping[Value, list[Node]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from tilewheel.ir.analysis import Dependence, Source, separating_levels
+from tilewheel.ir.analysis import Dependence, Source, exclusive_operands, separating_levels
 from tilewheel.ir.dtypes import i32
 from tilewheel.ir.nodes import (
     Atomic,
@@ -34,7 +34,7 @@ from tilewheel.ir.nodes import (
     Variable,
     While,
 )
-from tilewheel.ir.walk import bounds, constant, substitute, walk
+from tilewheel.ir.walk import bounds, constant, nodes_of, substitute, walk
 
 Varying = Collection[Source]
 """What differs between the instances along a level."""
@@ -48,10 +48,9 @@ def widen_range(program: Program, level: Tiles | Range, size: int | None = None)
     if not (isinstance(level, Range) and constant(level.step) == 1 and level.counter.dtype is i32) or program.shared:
         return None
     varying = Dependence(program).on([level.counter])
-    exclusive = (memory for memory in program.operands if memory.mode is Mode.EXCLUSIVE)
     if not all(_runs_in_step(node, varying) for node in walk(program.grid.body)):
         return None
-    if not all(level in separating_levels(program, memory) for memory in exclusive):
+    if not all(level in separating_levels(program, memory) for memory in exclusive_operands(program)):
         return None
     return _Widening(program, level, varying, size).program()
 
@@ -77,7 +76,7 @@ def _runs_in_step(node: Node, varying: Varying) -> bool:
 class _Widening:
     def __init__(self, program: Program, level: Range, varying: Varying, size: int | None) -> None:
         self._program, self._level, self._varying = program, level, varying
-        orders = (axis.order for node in walk(program) if isinstance(node, Value) for axis in node.axes)
+        orders = (axis.order for node in nodes_of(program, Value) for axis in node.axes)
         self._axis = Axis(level.counter.name, min(orders, default=0) - 1, size)
         self._wide: dict[Value, Value] = {}
 

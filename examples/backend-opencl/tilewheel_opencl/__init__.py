@@ -6,7 +6,7 @@ import json
 from importlib import resources
 
 from tilewheel import hookimpl, ir
-from tilewheel.backend import ConfigError, LaunchedArtifact, Options, PrintedKernel, Target
+from tilewheel.backend import ConfigError, LaunchedArtifact, Options, PrintedKernel, Target, check_options
 from tilewheel_simt import Blocking, Kernel, Machine, plan
 
 from tilewheel_opencl.dialect import OpenCLDialect
@@ -36,13 +36,11 @@ def target(arch: str | None) -> Target:
 
 @hookimpl
 def printed_kernels(program: ir.Program, target: Target, options: Options) -> list[PrintedKernel]:
-    if options:
-        raise ConfigError(f"opencl has no option {next(iter(options))!r}", hint="it takes none")
+    check_options("opencl", options, {})
     _refuse_divergent_exchanges(program, target)
     dialect = OpenCLDialect()
     # Tile code shuffles within one subgroup, so that is the whole work-group unless the kernel asks for threads.
-    counts = [level.count for node in ir.walk(program) for level in ir.levels(node) if isinstance(level, ir.Threads)]
-    most = target.limits["threads"] if counts else ir.SUBGROUP_SIZE
+    most = target.limits["threads"] if ir.thread_counts(program) else ir.SUBGROUP_SIZE
     machine = Machine(
         target,
         dialect,

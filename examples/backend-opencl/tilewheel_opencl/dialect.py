@@ -8,7 +8,17 @@ from typing import ClassVar
 
 from tilewheel import ir
 from tilewheel.ir import DType
-from tilewheel_simt import C_OPERATIONS, PORTABLE_HEADER, Builtin, Dialect, Entry, Library, Space, bare
+from tilewheel_simt import (
+    C_OPERATIONS,
+    PORTABLE_HEADER,
+    Builtin,
+    Dialect,
+    Entry,
+    Library,
+    Space,
+    bare,
+    printf_arguments,
+)
 
 _POSITIONS = {
     "absolute_position": "get_global_id",
@@ -88,6 +98,5 @@ class OpenCLDialect(Dialect):
         return {"ballot": ballot, "any": f"({ballot} != 0)", "all": f"({ballot} == ~0u)"}[op]
 
     def print_line(self, texts: Sequence[str], fields: Sequence[tuple[str, DType, str]]) -> str:
-        specs = [f"%{spec[:-1]}{'l' * (dtype.is_integer and dtype.bits == 64)}{spec[-1]}" for spec, dtype, _ in fields]
-        pattern = "".join(text.replace("%", "%%") + spec for text, spec in zip(texts, [*specs, "\n"], strict=True))
-        return f"printf({', '.join([ir.c_string(pattern), *(value for *_, value in fields)])});"
+        arguments = printf_arguments(texts, fields, long="l", end="\n")
+        return f"printf({arguments});"

@@ -180,7 +180,7 @@ def test_too_much_shared_memory_names_the_array_and_the_limit():
     ("target", "options", "message"),
     [
         ("cuda:sm_90", {}, "choose from sm_75, .*sm_90a"),
-        ("cuda", {"colums": 64}, "did you mean 'columns'"),
+        ("cuda", {"colums": 64}, 'did you mean "columns"'),
         ("cuda", {"rows": 100}, "choose from 16, 32"),
         ("cuda", {"cluster": True}, "cannot be True"),
     ],

@@ -30,7 +30,7 @@ def target(arch: str | None) -> CudaTarget:
 def printed_kernels(program: ir.Program, target: CudaTarget, options: Options) -> list[PrintedKernel]:
     """A device file for each chip, then the launcher's tables."""
     settings = read_settings(options)
-    helpers = ["tw_clear"] + [sum_kernel(operand) for operand in program.operands if operand.mode is ir.Mode.EXCLUSIVE]
+    helpers = ["tw_clear", *map(sum_kernel, ir.exclusive_operands(program))]
     launches, printed = {}, []
     for chip in target.chips:
         gpu = machine(target, chip, settings)
@@ -68,7 +68,7 @@ def lower(program: ir.Program, target: CudaTarget, options: Options) -> NativeAr
 
 @tilewheel.hookimpl
 def tuning_space(program: ir.Program, target: CudaTarget) -> Sequence[Options]:
-    if not any(isinstance(node, ir.Dot) for node in ir.walk(program)):
+    if not ir.nodes_of(program, ir.Dot):
         return [{}]
     sizes = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32))
     return [{}, *({"rows": rows, "columns": columns, "cluster": c} for rows, columns in sizes for c in (1, 2))]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from tilewheel import ir
-from tilewheel.backend import ConfigError, MatrixShape, Options, Target
+from tilewheel.backend import ConfigError, MatrixShape, Options, Target, check_options
 from tilewheel_simt import Blocking, Machine, MatrixUnit
 
 from tilewheel_cuda.dialect import Cuda
@@ -118,14 +117,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 
 def read_settings(options: Options) -> Settings:
-    for name, value in options.items():
-        if name not in _CHOICES:
-            close = difflib.get_close_matches(name, _CHOICES, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"its options are {', '.join(_CHOICES)}"
-            raise ConfigError(f"cuda has no option {name!r}", hint=hint)
-        if not any(value == choice and type(value) is type(choice) for choice in _CHOICES[name]):
-            choices = ", ".join(map(repr, _CHOICES[name]))
-            raise ConfigError(f"cuda's option {name} cannot be {value!r}", hint=f"choose from {choices}")
+    check_options("cuda", options, _CHOICES)
     return Settings(**options)
 
 

@@ -8,7 +8,18 @@ from typing import ClassVar
 
 from tilewheel import ir
 from tilewheel.ir import DType
-from tilewheel_simt import C_OPERATIONS, PORTABLE_HEADER, Builtin, Dialect, Entry, Library, Parameter, Space, bare
+from tilewheel_simt import (
+    C_OPERATIONS,
+    PORTABLE_HEADER,
+    Builtin,
+    Dialect,
+    Entry,
+    Library,
+    Parameter,
+    Space,
+    bare,
+    printf_arguments,
+)
 
 from tilewheel_cuda import instructions
 
@@ -121,9 +132,8 @@ class Cuda(Dialect):
         return f"__ballot_sync(~0u, {condition})" if op == "ballot" else f"(__{op}_sync(~0u, {condition}) != 0)"
 
     def print_line(self, texts: Sequence[str], fields: Sequence[tuple[str, DType, str]]) -> str:
-        specs = [f"%{spec[:-1]}{'ll' * (dtype.is_integer and dtype.bits == 64)}{spec[-1]}" for spec, dtype, _ in fields]
-        pattern = "".join(text.replace("%", "%%") + spec for text, spec in zip(texts, [*specs, "\n"], strict=True))
-        return f"printf({', '.join([ir.c_string(pattern), *(value for *_, value in fields)])});"
+        arguments = printf_arguments(texts, fields, long="ll", end="\n")
+        return f"printf({arguments});"
 
     def widest_vector(self, dtype: DType) -> int:
         return 1 if dtype is ir.boolean or dtype.bits == 64 else 16 // dtype.bytes

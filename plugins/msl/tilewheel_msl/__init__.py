@@ -56,7 +56,7 @@ def find_simulator(target: MslTarget) -> Simulator:
 
 @tilewheel.hookimpl
 def tuning_space(program: ir.Program, target: MslTarget) -> Sequence[Options]:
-    if not any(isinstance(node, ir.Dot) for node in ir.walk(program)):
+    if not ir.nodes_of(program, ir.Dot):
         return [{}]
     sizes = ((64, 32), (32, 64), (32, 32))
     return [{}, *({"rows": rows, "columns": columns, "depth": depth} for rows, columns in sizes for depth in (16, 32))]

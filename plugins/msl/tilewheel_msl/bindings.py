@@ -63,7 +63,7 @@ def manifest(program: ir.Program, kernels: Sequence[Kernel]) -> dict[str, Any]:
         "exclusive": [index for index, operand in enumerate(program.operands) if operand.mode is ir.Mode.EXCLUSIVE],
         "dims": [dim.name for dim in program.dims],
         "scalars": [scalar.name for scalar in program.scalars],
-        "prints": any(isinstance(node, ir.Print) for node in ir.walk(program)),
+        "prints": bool(ir.nodes_of(program, ir.Print)),
         "limit": kernels[-1].limit,
         "kernels": [
             {

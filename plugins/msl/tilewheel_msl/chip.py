@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewheel import ir
-from tilewheel.backend import ConfigError, Options, Target
+from tilewheel.backend import ConfigError, Options, Target, check_options
 from tilewheel_simt import Blocking, Machine
 
 from tilewheel_msl.dialect import CoherentMslDialect, MslDialect
@@ -43,21 +43,11 @@ def find_target(arch: str | None) -> MslTarget:
     )
 
 
-def _check(options: Options) -> None:
-    for name, value in options.items():
-        if name not in _CHOICES:
-            raise ConfigError(f"msl has no option {name!r}", hint=f"its options are {', '.join(_CHOICES)}")
-        if (type(value), value) not in [(type(choice), choice) for choice in _CHOICES[name]]:
-            choices = ", ".join(map(repr, _CHOICES[name]))
-            raise ConfigError(f"msl's option {name} cannot be {value!r}", hint=f"choose from {choices}")
-
-
 def machine(program: ir.Program, target: MslTarget, options: Options) -> Machine:
-    _check(options)
-    has_fence = any(isinstance(node, ir.Fence) for node in ir.walk(program))
+    check_options("msl", options, _CHOICES)
     return Machine(
         target,
-        CoherentMslDialect() if has_fence else MslDialect(),
+        CoherentMslDialect() if ir.nodes_of(program, ir.Fence) else MslDialect(),
         target.limits["shared_bytes"],
         () if options.get("matrix") == "plain" else (SimdgroupMatrix(),),
         Blocking(**{name: size for name, size in options.items() if name != "matrix"}),

@@ -18,6 +18,7 @@ from tilewheel_simt import (
     Space,
     bare,
     identifiers,
+    printf_arguments,
 )
 
 from tilewheel_msl.bindings import buffers, packed, packed_dtype
@@ -135,9 +136,8 @@ class MslDialect(Dialect):
         return f"((u32)(simd_vote::vote_t){call})" if op == "ballot" else call
 
     def print_line(self, texts: Sequence[str], fields: Sequence[tuple[str, DType, str]]) -> str:
-        specs = [f"%{spec[:-1]}{'l' * (dtype.bits == 64)}{spec[-1]}" for spec, dtype, _ in fields]
-        pattern = "".join(text.replace("%", "%%") + spec for text, spec in zip(texts, [*specs, ""], strict=True))
-        return f"os_log_default.log({', '.join([ir.c_string(pattern), *(value for *_, value in fields)])});"
+        arguments = printf_arguments(texts, fields, long="l", end="")
+        return f"os_log_default.log({arguments});"
 
     def widest_vector(self, dtype: DType) -> int:
         return 4 if dtype in _SCALARS else 1

@@ -6,7 +6,7 @@ backend that adds a way of its own to run a program, by subclassing `Emitter`.
 """
 
 from tilewheel_simt.cells import Cells
-from tilewheel_simt.code import Code, Library, all_of, bare, identifiers
+from tilewheel_simt.code import Code, Library, all_of, bare, identifiers, printf_arguments
 from tilewheel_simt.control import Carries, dot_chain, enter, repeated, step_count, steps, versions
 from tilewheel_simt.dialect import C_OPERATIONS, PORTABLE_HEADER, Builtin, Dialect, Entry, Parameter, Space
 from tilewheel_simt.emitter import Emitter, Home
@@ -97,6 +97,7 @@ __all__ = [
     "parameters",
     "plan",
     "prepare",
+    "printf_arguments",
     "ragged_level",
     "repeated",
     "rough_values",

@@ -39,19 +39,15 @@ class Dealing:
     """For a block whose two halves take its instances in turn: the variable that is 0 in one and 1 in the other."""
 
 
-def exclusive_operands(program: ir.Program) -> list[ir.GlobalOperand]:
-    return [operand for operand in program.operands if operand.mode is ir.Mode.EXCLUSIVE]
-
-
 def ordered_levels(program: ir.Program) -> list[GridLevel]:
     """The levels along which instances add to the same cells of an `Exclusive` operand."""
-    separating = [ir.separating_levels(program, operand) for operand in exclusive_operands(program)]
+    separating = [ir.separating_levels(program, operand) for operand in ir.exclusive_operands(program)]
     return [level for level in program.grid.levels if any(level not in levels for levels in separating)]
 
 
 def uneven_levels(program: ir.Program) -> list[GridLevel]:
     """The levels along which the length of some loop changes."""
-    loops = [node.over for node in ir.walk(program) if isinstance(node, ir.Loop)]
+    loops = [node.over for node in ir.nodes_of(program, ir.Loop)]
     loops = [loop for loop in loops if not (isinstance(loop, ir.Tiles) and loop.parent)]
     ends, dependence = [end for loop in loops for end in ir.bounds(loop)], ir.Dependence(program)
     return [level for level in program.grid.levels if not dependence.on([ir.level_variable(level)]).isdisjoint(ends)]
@@ -74,7 +70,7 @@ def _guess(facts: Facts, level: GridLevel) -> str:
     program = facts.schedule.program
     if isinstance(level, ir.Tiles) and level is ragged_level(program):
         groups = group_levels(program)
-        for store in (node for node in ir.walk(program) if isinstance(node, ir.Store)):
+        for store in ir.nodes_of(program, ir.Store):
             sharing = host_count(facts, [group for group in groups if ir.level_variable(group) not in store.indices])
             for index, extent in zip(store.indices, store.memory.extents, strict=True):
                 if index.axes == (level.axis,) and extent in facts.host:
@@ -127,7 +123,7 @@ class _Grid:
         self.ordered = ordered_levels(program)
         self.ragged, self.groups = ragged_level(program), group_levels(program)
         self.free = [level for level in program.grid.levels if level not in (*self.ordered, *self.groups)]
-        self.has_parts = bool(exclusive_operands(program))
+        self.has_parts = bool(ir.exclusive_operands(program))
         is_counted = all(bound in emitter.facts.host for level in self.free for bound in ir.bounds(level))
         is_plain = is_counted and not (self.has_parts or self.ragged)
         self.is_bounded = bool(most) and is_plain and emitter.schedule.case.is_aligned

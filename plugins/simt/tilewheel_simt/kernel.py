@@ -114,5 +114,5 @@ def assemble(
         f"{schedule.machine.target} keeps a value along a whole axis in registers here, which needs {bounds}; "
         "loop over the axis with `tiles` instead of `:`",
         all(bound in emitter.facts.host for level in ordered for bound in ir.bounds(level))
-        and bool(emitter.turns and emitter.turns.assigned.issuperset(grid.exclusive_operands(schedule.program))),
+        and bool(emitter.turns and emitter.turns.assigned.issuperset(ir.exclusive_operands(schedule.program))),
     )

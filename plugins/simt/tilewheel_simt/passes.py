@@ -13,7 +13,7 @@ _JUMPS = ("floor", "ceil", "floordiv", "mod", "bitcast")
 
 def is_chained(program: ir.Program) -> bool:
     """Whether a side of one dot is computed from another dot."""
-    dots = [node for node in ir.walk(program) if isinstance(node, Dot)]
+    dots = ir.nodes_of(program, Dot)
     later = ir.Dependence(program).on(dots)
     return any(dot.left in later or dot.right in later for dot in dots)
 
@@ -61,7 +61,7 @@ def hoist_dot_sides(program: ir.Program) -> ir.Program:
             return None
         changing: set[Value | ir.Axis] = {*ir.bound_inside(node)}
         changing |= {node.over.axis} if isinstance(node.over, ir.Tiles) else set()
-        sides = [side for dot in ir.walk(node.body) if isinstance(dot, Dot) for side in (dot.left, dot.right)]
+        sides = [side for dot in ir.nodes_of(node.body, Dot) for side in (dot.left, dot.right)]
         moved = ir.needed(_movable(node.body, changing), sides)
         return [*moved, replace(node, body=tuple(inner for inner in node.body if inner not in moved))]
 
@@ -119,6 +119,6 @@ def rough_values(program: ir.Program) -> set[Value]:
         if (value := pending.pop()) not in exact:
             exact.add(value)
             pending += sources.get(value, ())
-    sides = [side for node in ir.walk(program) if isinstance(node, Dot) for side in (node.left, node.right)]
+    sides = [side for node in ir.nodes_of(program, Dot) for side in (node.left, node.right)]
     exact -= {ir.inputs(side)[0] for side in sides if is_rounding(side)}
-    return {node for node in ir.walk(program) if isinstance(node, Map) and node not in exact}
+    return {node for node in ir.nodes_of(program, Map) if node not in exact}

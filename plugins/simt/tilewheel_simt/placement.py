@@ -24,7 +24,7 @@ class Placement:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self._choices: dict[Value, _Choice | None] = {}
-        reductions = [node for node in ir.walk(schedule.program) if isinstance(node, ir.Reduce)]
+        reductions = ir.nodes_of(schedule.program, ir.Reduce)
         self._reduced = {axis for node in reductions for axis in node.over}
         self._visit(schedule.program.grid.body)
 

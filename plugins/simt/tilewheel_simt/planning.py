@@ -47,7 +47,7 @@ def prepare(program: ir.Program, machine: Machine) -> ir.Program:
     """Refuses dtypes that the target lacks, and rewrites the dots that no matrix unit is to see."""
     target = machine.target
     typed: list[ir.Value | ir.Memory] = [*program.operands, *program.scalars]
-    for thing in typed + [node for node in ir.walk(program) if isinstance(node, ir.Value)]:
+    for thing in typed + ir.nodes_of(program, ir.Value):
         if thing.dtype not in target.dtypes:
             raise target.refusal(f"has no {thing.dtype}", thing.location, "use another dtype, or leave this target out")
     levels = ir.tile_levels(program)
@@ -58,18 +58,18 @@ def prepare(program: ir.Program, machine: Machine) -> ir.Program:
         is_matrix = left & right == {dot.over} and len(left) > 1 and len(right) > 1
         return starts_at_block and is_matrix and any(unit.shapes_for(dot) for unit in machine.units)
 
-    if not all(is_scaled_by_unit(node) for node in ir.walk(program) if isinstance(node, ir.Dot) and node.scales):
+    if not all(is_scaled_by_unit(node) for node in ir.nodes_of(program, ir.Dot) if node.scales):
         program = ir.expand_scaled_dots(program)
     program = tile_strided_loops(program)
     return lift_loop(ir.remove_dead_code(hoist_dot_sides(reduce_thin_dots(program))))
 
 
 def _shapes(program: ir.Program) -> list[tuple[Axis, ...]]:
-    return list(dict.fromkeys(node.axes for node in ir.walk(program) if isinstance(node, ir.Value)))
+    return list(dict.fromkeys(node.axes for node in ir.nodes_of(program, ir.Value)))
 
 
 def _has_dots(program: ir.Program) -> bool:
-    return any(isinstance(node, ir.Dot) for node in ir.walk(program))
+    return bool(ir.nodes_of(program, ir.Dot))
 
 
 def _unbounded(program: ir.Program) -> list[Axis]:
@@ -88,7 +88,7 @@ def dot_cases(program: ir.Program) -> list[Case]:
 
 def turnable_loads(program: ir.Program) -> list[ir.Load]:
     """The sides of a program's only dot that a caller may well pass transposed: `a @ b.T` is as usual as `a @ b`."""
-    dots = [node for node in ir.walk(program) if isinstance(node, ir.Dot)]
+    dots = ir.nodes_of(program, ir.Dot)
     sides = map(ir.without_exact_casts, (dots[0].left, dots[0].right) if len(dots) == 1 else ())
     return [
         side
@@ -101,7 +101,7 @@ def turnable_loads(program: ir.Program) -> list[ir.Load]:
 
 def _thin_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
     """A product with a few rows is bound by reading the other side, which sums in registers do best."""
-    dots, host = [node for node in ir.walk(program) if isinstance(node, ir.Dot)], host_expressions(program)
+    dots, host = ir.nodes_of(program, ir.Dot), host_expressions(program)
     has_unit = any(unit.shapes_for(dot) for dot in dots for unit in machine.units)
     if not dots or dot_cases(program)[0].limits or (has_unit and is_chained(program)):
         return

@@ -31,15 +31,6 @@ def group_levels(program: ir.Program) -> list[GridLevel]:
     return [level for level in program.grid.levels[:-1] if ragged.axis in dependence.on([ir.level_variable(level)])]
 
 
-def _has_only_tiles(program: ir.Program) -> bool:
-    """Whether its effects are all stores of whole instances to operands."""
-    nodes = list(ir.walk(program))
-    return not program.shared and not any(
-        isinstance(node, ir.Atomic | ir.Print | ir.Fence) or any(isinstance(x, ir.Threads) for x in ir.levels(node))
-        for node in nodes
-    )
-
-
 def lift_loop(program: ir.Program, ragged: bool = False) -> ir.Program:
     """Makes a loop that is all of an instance's work a level of the grid, if its steps touch different cells.
 
@@ -50,8 +41,8 @@ def lift_loop(program: ir.Program, ragged: bool = False) -> ir.Program:
     if not isinstance(loop, ir.Loop) or loop.carries or not isinstance(loop.over, GridLevel):
         return program
     level, is_tiles = loop.over, isinstance(loop.over, ir.Tiles)
-    may_be_ragged = ragged and is_tiles and all(operand.mode is not ir.Mode.EXCLUSIVE for operand in program.operands)
-    if not (_has_only_tiles(program) and (may_be_ragged or _is_fixed(program, level))):
+    may_be_ragged = ragged and is_tiles and not ir.exclusive_operands(program)
+    if ir.beyond_tiles(program) or not (may_be_ragged or _is_fixed(program, level)):
         return program
     if not all(isinstance(node, ir.Const | ir.Index) or _is_pure_scalar(node) for node in before):
         return program
@@ -68,7 +59,7 @@ def _is_pure_scalar(node: Node) -> bool:
 
 def tile_batch(program: ir.Program, size: int) -> ir.Program | None:
     """Makes tiles of a `range` of the grid on which one side of each dot depends, so that it gives more rows."""
-    dots = [node for node in ir.walk(program) if isinstance(node, ir.Dot)]
+    dots = ir.nodes_of(program, ir.Dot)
     for level in () if any(dot.scales for dot in dots) else program.grid.levels:
         feeds_all = ir.Dependence(program).on([ir.level_variable(level)]).issuperset(dots)
         if feeds_all and (widened := ir.widen_range(program, level, size)):

@@ -96,7 +96,7 @@ class Case:
 
     def writes_long(self, program: ir.Program) -> bool:
         """Whether the program stores along the long axis, for which it usually reads that a second time."""
-        return any(isinstance(node, ir.Store) and self.is_long(self.contiguous_axis(node)) for node in ir.walk(program))
+        return any(self.is_long(self.contiguous_axis(store)) for store in ir.nodes_of(program, ir.Store))
 
     def contiguous_axis(self, access: Access) -> Axis | None:
         if not access.indices:
@@ -189,7 +189,7 @@ class _Scheduler:
 
     def run(self) -> Schedule:
         vectors = self.vectors()
-        counts = [level.count for node in self.nodes for level in ir.levels(node) if isinstance(level, ir.Threads)]
+        counts = ir.thread_counts(self.program)
         dots = [node for node in self.nodes if isinstance(node, Dot)]
         units = self.size_dots(dots)
         threads, elements = (self.blocking.threads, 32) if dots else self.threads_and_elements()
@@ -245,7 +245,7 @@ class _Scheduler:
         if looped:
             has_bytes = any(operand.dtype.bytes == 1 for operand in self.program.operands)
             return min(most, max(128 if has_bytes else 256, fixed // 32)), 32 if has_bytes else 16
-        if any(operand.mode is ir.Mode.EXCLUSIVE for operand in self.program.operands):
+        if ir.exclusive_operands(self.program):
             return min(most, max(256, fixed // 16)), 16  # its sums stay in registers too
         if self.case.dense_axis:
             return min(most, max(_FEWEST_THREADS, fixed // 16)), 16  # each takes a register as it arrives

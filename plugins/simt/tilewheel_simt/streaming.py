@@ -55,7 +55,7 @@ class _Streamer:
         self.axes = axes
         self.users = ir.users(program)
         self.places = {node: place for place, node in enumerate(ir.walk(program))}
-        self.scanned = {node.over for node in ir.walk(program) if isinstance(node, Scan)}
+        self.scanned = {node.over for node in ir.nodes_of(program, Scan)}
         self.shifted_sums = shifted_sums(program)
         self.replaced: dict[Value, Value] = {}
         self.writes: Counter[ir.Memory] = Counter()

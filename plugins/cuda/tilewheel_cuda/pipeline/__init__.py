@@ -72,9 +72,8 @@ def pipelined_launches(program: ir.Program, machine: Machine, chip: Chip, settin
 
 def _repertoire(program: ir.Program, machine: Machine, chip: Chip, settings: Settings) -> Repertoire | None:
     """By the best unit that takes any of the dots. None if the program is to have no pipeline."""
-    nodes = list(ir.walk(program))
-    dots = [node for node in nodes if isinstance(node, ir.Dot)]
-    if not dots or any(isinstance(level, ir.Threads) for node in nodes for level in ir.levels(node)):
+    dots = ir.nodes_of(program, ir.Dot)
+    if not dots or ir.thread_counts(program):
         return None
     if unit := next((unit for unit in machine.units if any(map(unit.shapes_for, dots))), None):
         return WGMMA if isinstance(unit, Wgmma) else MMA if isinstance(unit, RegisterUnit) else None
@@ -84,7 +83,7 @@ def _repertoire(program: ir.Program, machine: Machine, chip: Chip, settings: Set
 
 def _is_direct(program: ir.Program) -> bool:
     """Whether every side of every dot is a load that the producer can make."""
-    loads, dots = feeding_loads(program), [node for node in ir.walk(program) if isinstance(node, ir.Dot)]
+    loads, dots = feeding_loads(program), ir.nodes_of(program, ir.Dot)
     return all(side in loads for dot in dots for side in (dot.left, dot.right))
 
 
@@ -106,7 +105,7 @@ def _cluster(chosen: Schedule, blocks: int) -> Cluster | None:
     if not product.rows or ragged_level(program):
         return None
     axis = product.rows[-1][0]
-    if blocks == 1 or ir.tile_levels(program).get(axis) not in program.grid.levels or _has_order(program):
+    if blocks == 1 or ir.tile_levels(program).get(axis) not in program.grid.levels or ir.exclusive_operands(program):
         return None
     varying = ir.Dependence(program).on([axis])
     for node in ir.walk(program.grid.body):
@@ -117,10 +116,6 @@ def _cluster(chosen: Schedule, blocks: int) -> Cluster | None:
     return Cluster(axis, blocks)
 
 
-def _has_order(program: ir.Program) -> bool:
-    return any(operand.mode is ir.Mode.EXCLUSIVE for operand in program.operands)
-
-
 def _deepest(chosen: Schedule, design: Design, stages: int | None, name: str) -> Launch | None:
     """The kernel with as many stages as shared memory holds. None if the design does not suit the program."""
     program, available = chosen.program, chosen.machine.shared_bytes
@@ -129,7 +124,7 @@ def _deepest(chosen: Schedule, design: Design, stages: int | None, name: str) ->
         design = replace(design, cluster=None)
     inner = sum(ring.bytes for ring in rings if ring.is_innermost)
     outer = sum(ring.bytes for ring in rings) - inner
-    if not inner or (design.ping_pong and (_has_order(program) or program.shared or uneven_levels(program))):
+    if not inner or (design.ping_pong and (ir.exclusive_operands(program) or program.shared or uneven_levels(program))):
         return None
     least = print_pipeline(trial := OverlappingConsumer(chosen, design), name).kernel.entry.shared_bytes
     if least > available or (design.ping_pong and (trial.stages_tiles or not trial.in_flight)):

@@ -55,7 +55,7 @@ class OverlappingConsumer(Consumer):
         super().statement(node)
 
     def loop(self, node: ir.Loop) -> None:
-        dots = [inner for inner in ir.walk(node.body) if isinstance(inner, ir.Dot)]
+        dots = ir.nodes_of(node.body, ir.Dot)
         is_wgmma = dots and all(isinstance(self.schedule.products[dot].unit, Wgmma) for dot in dots)
         if self.accumulation or not (is_wgmma and isinstance(node.over, ir.Tiles | ir.Range)):
             super().loop(node)

@@ -93,7 +93,7 @@ def _computed_by_consumers(program: ir.Program) -> set[ir.Value | ir.Axis]:
 
 def feeding_loads(program: ir.Program) -> list[ir.Load]:
     """The loads that become a dot's side, as they are or through arithmetic, and that a producer could make."""
-    feeding = {side for node in ir.walk(program) if isinstance(node, ir.Dot) for side in (node.left, node.right)}
+    feeding = {side for node in ir.nodes_of(program, ir.Dot) for side in (node.left, node.right)}
     for node in reversed(list(ir.walk(program))):
         if isinstance(node, ir.Map) and node in feeding:
             feeding.update(arg for arg in node.args if arg.axes == node.axes)

@@ -91,9 +91,7 @@ def _write(
 def find_bulk_store(emitter: Emitter, node: ir.Store, around: tuple[ir.Region, ...]) -> BulkStore | None:
     """Nothing orders the engine's writes, so this takes only a store that writes its cells once and alone."""
     schedule, axes, dtype = emitter.schedule, ir.union_axes(node.indices), node.memory.dtype
-    stores = [
-        other for other in ir.walk(emitter.program) if isinstance(other, ir.Store) and other.memory is node.memory
-    ]
+    stores = [other for other in ir.nodes_of(emitter.program, ir.Store) if other.memory is node.memory]
     loops = [region.over for region in around if isinstance(region, ir.Loop)]
     is_once = len(stores) == 1 and all(isinstance(loop, ir.Tiles) and loop.axis in axes for loop in loops)
     layout, axis = emitter.placement.firm(node.value), schedule.case.contiguous_axis(node)
