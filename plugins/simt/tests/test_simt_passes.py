@@ -5,8 +5,9 @@ import tilewheel as tw
 from tilewheel import InOut, Out, bf16, dims, exp, f32, grid, indices, ir, kernel, tiles, zeros
 from tilewheel.frontend import trace
 from tilewheel.testing import CASES, Case, check
-from tilewheel_simt.passes import hoist_dot_sides, reduce_thin_dots, rough_values
+from tilewheel_simt.passes import hoist_dot_sides, reduce_thin_dots
 from tilewheel_simt.regridding import lift_loop, tile_strided_loops
+from tilewheel_simt.rounding import rough_values
 from tilewheel_simt.streaming import stream
 
 M, N = dims("M N")

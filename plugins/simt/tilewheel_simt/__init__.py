@@ -5,13 +5,14 @@ A backend describes its language with a `Dialect`, its matrix instructions with 
 backend that adds a way of its own to run a program, by subclassing `Emitter`.
 """
 
+from tilewheel_simt.cases import Case, dot_cases, turnable_loads
 from tilewheel_simt.cells import Cells
 from tilewheel_simt.code import Code, Library, all_of, bare, identifiers, printf_arguments
 from tilewheel_simt.control import Carries, dot_chain, enter, repeated, step_count, steps, versions
 from tilewheel_simt.dialect import C_OPERATIONS, PORTABLE_HEADER, Builtin, Dialect, Entry, Parameter, Space
 from tilewheel_simt.emitter import Emitter, Home
 from tilewheel_simt.facts import Facts
-from tilewheel_simt.fragments import Fragment, FragmentUnit
+from tilewheel_simt.fragment_units import Fragment, FragmentUnit
 from tilewheel_simt.fusion import fused
 from tilewheel_simt.grid import Cluster, Dealing, instances, ordered_levels, uneven_levels
 from tilewheel_simt.host import host_expressions
@@ -29,12 +30,14 @@ from tilewheel_simt.layout import (
     spread,
     thread_position,
 )
-from tilewheel_simt.manual import Arrangement, RegisterUnit, Role, swizzled
+from tilewheel_simt.machine import Blocking, Machine
 from tilewheel_simt.memory import fills_with_zero
-from tilewheel_simt.passes import is_chained, is_copy, rough_values
-from tilewheel_simt.planning import dot_cases, plan, prepare, streamed, turnable_loads
+from tilewheel_simt.passes import is_chained, is_copy
+from tilewheel_simt.planning import plan, prepare, streamed
+from tilewheel_simt.register_units import Arrangement, RegisterUnit, Role, swizzled
 from tilewheel_simt.regridding import group_levels, lift_loop, ragged_level, tile_batch
-from tilewheel_simt.scheduling import Blocking, Case, Machine, Schedule, schedule
+from tilewheel_simt.rounding import rough_values
+from tilewheel_simt.scheduling import Schedule, schedule
 from tilewheel_simt.units import MatrixUnit, Product
 from tilewheel_simt.writer import Writer
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from tilewheel import ir
 
+from tilewheel_simt.cases import AccessNode
 from tilewheel_simt.code import bare
 from tilewheel_simt.dialect import Space
 from tilewheel_simt.facts import runs_along
 from tilewheel_simt.layout import THREAD, Bit, Layout, Position, owner_conditions, spread, thread_position
 from tilewheel_simt.passes import is_copy
-from tilewheel_simt.scheduling import Access
 
 if TYPE_CHECKING:
     from tilewheel_simt.emitter import Emitter
@@ -26,7 +26,7 @@ def stride_name(names: ir.Names, memory: ir.Memory, dimension: int | None) -> st
 class Cells:
     """The cells that one access touches in one layout, a vector at a time."""
 
-    def __init__(self, emitter: Emitter, access: Access, layout: Layout, vectorise: bool = True) -> None:
+    def __init__(self, emitter: Emitter, access: AccessNode, layout: Layout, vectorise: bool = True) -> None:
         self.emitter, self.access, self.layout = emitter, access, layout
         self.memory = memory = access.memory
         self.space = Space.SHARED if isinstance(memory, ir.Shared) else Space.GLOBAL

@@ -17,8 +17,8 @@ from tilewheel_simt.code import Code, all_of
 from tilewheel_simt.facts import Facts
 from tilewheel_simt.hazards import Hazards
 from tilewheel_simt.layout import Layout, Position, SharedTile, Tile, gather, restricted
-from tilewheel_simt.passes import is_rounding, rough_values
 from tilewheel_simt.placement import Placement
+from tilewheel_simt.rounding import is_rounding, rough_values
 from tilewheel_simt.scheduling import Schedule
 from tilewheel_simt.tallies import tallies
 from tilewheel_simt.writer import Writer
@@ -295,8 +295,9 @@ class Emitter(Writer):
             placed[place] = home.staged[form, over]
         if passing:
             rooms = self.scratch(*(requests[place][1] for place, *_ in passing))
-            for (place, value, tile, layout), placed[place] in zip(passing, rooms, strict=True):
-                self.write(placed[place], tile, value.axes, layout)
+            for (place, value, tile, layout), room in zip(passing, rooms, strict=True):
+                self.write(room, tile, value.axes, layout)
+                placed[place] = room
             self.publish()
         return [placed[place] for place in range(len(requests))]
 

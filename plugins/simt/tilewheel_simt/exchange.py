@@ -125,7 +125,7 @@ def scan(emitter: Emitter, node: ir.Scan) -> None:
     sums, totals = (emitter.copy(stem, source, node.axes, layout) for stem in (node.name or "sums", "totals"))
     everywhere, threads = emitter.registers(node.axes, layout), thread_position(layout)
     # A run's total is kept at its first element.
-    runs, first = list(everywhere), dict.fromkeys(everywhere[:0], 0)
+    runs, first = list(everywhere), dict[Bit, int]()
 
     def gain(cell: str, amount: str) -> None:
         emitter.assign(cell, dialect.operation("add", dtype, [cell, amount]))

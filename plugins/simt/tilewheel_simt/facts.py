@@ -5,8 +5,9 @@ from __future__ import annotations
 from tilewheel import ir
 from tilewheel.ir import Axis, Index, Map, Value
 
+from tilewheel_simt.cases import AccessNode
 from tilewheel_simt.host import host_expressions
-from tilewheel_simt.scheduling import Access, Schedule
+from tilewheel_simt.scheduling import Schedule
 
 Proof = tuple[str, ...] | None
 """What the host must check for a claim to hold. None: it cannot be shown."""
@@ -16,7 +17,7 @@ def both(*proofs: Proof) -> Proof:
     return None if None in proofs else tuple(condition for proof in proofs for condition in proof or ())
 
 
-def runs_along(access: Access, axis: Axis, dimension: int) -> bool:
+def runs_along(access: AccessNode, axis: Axis, dimension: int) -> bool:
     """Whether a step along `axis` is a step of one along `dimension`, and moves no other index."""
     form = ir.affine(access.indices[dimension])
     is_unit = form is not None and form.is_linear and form.coefficients.get(axis) == ir.Polynomial.of(1)
@@ -73,7 +74,7 @@ class Facts:
 
         return both(*(term(*parts) for parts in offset.terms))
 
-    def vector(self, access: Access, axis: Axis, width: int) -> Proof:
+    def vector(self, access: AccessNode, axis: Axis, width: int) -> Proof:
         """That aligned runs of `width` along `axis` are contiguous, and each wholly in or out of range."""
         memory, dimension = access.memory, self.schedule.case.dimension(access.memory)
         form = ir.affine(access.indices[dimension])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tilewheel import ir
 
 from tilewheel_simt.layout import Layout, Position, Tile
-from tilewheel_simt.passes import is_rounding
+from tilewheel_simt.rounding import is_rounding
 
 if TYPE_CHECKING:
     from tilewheel_simt.emitter import Emitter

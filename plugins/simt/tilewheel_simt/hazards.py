@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from tilewheel import ir
 
+from tilewheel_simt.cases import AccessNode
 from tilewheel_simt.passes import is_count
-from tilewheel_simt.scheduling import Access
 
 if TYPE_CHECKING:
     from tilewheel_simt.emitter import Emitter
@@ -19,12 +19,12 @@ class Hazards:
 
     def __init__(self, emitter: Emitter) -> None:
         self.emitter = emitter
-        self.unfenced: set[Access] = set()
+        self.unfenced: set[AccessNode] = set()
 
     @staticmethod
-    def within(nodes: Iterable[ir.Node]) -> set[Access]:
+    def within(nodes: Iterable[ir.Node]) -> set[AccessNode]:
         return {
-            node for node in ir.walk(list(nodes)) if isinstance(node, Access) and node.memory.mode is not ir.Mode.IN
+            node for node in ir.walk(list(nodes)) if isinstance(node, AccessNode) and node.memory.mode is not ir.Mode.IN
         }
 
     def before(self, nodes: Iterable[ir.Node]) -> None:
@@ -36,7 +36,7 @@ class Hazards:
             self.unfenced = set()
         self.unfenced = self.unfenced | accesses
 
-    def _clash(self, earlier: Access, later: Access) -> bool:
+    def _clash(self, earlier: AccessNode, later: AccessNode) -> bool:
         if earlier.memory is not later.memory or (isinstance(earlier, ir.Load) and isinstance(later, ir.Load)):
             return False
         if isinstance(earlier, ir.Store) and isinstance(later, ir.Store) and later.memory.mode is ir.Mode.ACCUMULATE:
@@ -45,7 +45,7 @@ class Hazards:
             return False
         return earlier is not later or not self._keeps_its_threads(later)
 
-    def _keeps_its_threads(self, access: Access) -> bool:
+    def _keeps_its_threads(self, access: AccessNode) -> bool:
         """Whether a cell falls to the same thread each time that the access runs."""
         indices = [index for index in access.indices if index.axes]
         return bool(indices) and all(

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from tilewheel import ir
 
+from tilewheel_simt.cases import AccessNode
 from tilewheel_simt.cells import Cells
 from tilewheel_simt.code import all_of, bare
 from tilewheel_simt.fusion import fused
 from tilewheel_simt.layout import LANE_BITS, Layout, Position, Tile, gather, owner_conditions
-from tilewheel_simt.scheduling import Access
 
 if TYPE_CHECKING:
     from tilewheel_simt.emitter import Emitter
@@ -35,7 +35,7 @@ def load(emitter: Emitter, node: ir.Load, layout: Layout) -> Tile:
     return read(emitter, node, layout, node.name or node.memory.name, node.fill)
 
 
-def read(emitter: Emitter, node: Access, layout: Layout, stem: str, outside: ir.Value | None) -> Tile:
+def read(emitter: Emitter, node: AccessNode, layout: Layout, stem: str, outside: ir.Value | None) -> Tile:
     axes, dtype = ir.union_axes(node.indices), node.memory.dtype
     cells, dialect = Cells(emitter, node, layout), emitter.dialect
     fill = emitter.scalar(outside) if outside else dialect.literal(0, dtype)
@@ -86,7 +86,7 @@ def read(emitter: Emitter, node: Access, layout: Layout, stem: str, outside: ir.
     return tile
 
 
-def layout_for(emitter: Emitter, node: Access, values: Sequence[ir.Value]) -> Layout:
+def layout_for(emitter: Emitter, node: AccessNode, values: Sequence[ir.Value]) -> Layout:
     """Where its values already are, if they are tied to a layout; else the one that suits the memory."""
     axes = ir.union_axes(node.indices)
     firm = (emitter.placement.firm(value) for value in values if value.axes == axes)

@@ -1,4 +1,4 @@
-"""What is decided about a program's arithmetic before any tile has a size."""
+"""Rewrites dots and moves loads, before any tile has a size."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from dataclasses import replace
 
 from tilewheel import ir
 from tilewheel.ir import Dot, Map, Node, Value
-
-_JUMPS = ("floor", "ceil", "floordiv", "mod", "bitcast")
 
 
 def is_chained(program: ir.Program) -> bool:
@@ -91,34 +89,3 @@ def is_copy(node: Node) -> bool:
 def is_count(node: Node, users: Mapping[Value, list[Node]]) -> bool:
     """Whether it is an atomic sum of integers whose old value nothing reads. The order of such cannot be seen."""
     return isinstance(node, ir.Atomic) and node.op in ("add", "sub") and node.dtype.is_integer and not users[node]
-
-
-def is_rounding(value: Node) -> bool:
-    """Whether it is a conversion to f16 or bf16."""
-    return isinstance(value, Map) and value.op == "cast" and value.dtype.is_float and value.dtype.bits == 16
-
-
-def rough_values(program: ir.Program) -> set[Value]:
-    """The values that are seen only after rounding to 16 bits, or that a dot takes so rounded."""
-    sources: dict[Node, Sequence[Value]] = {}
-    pending: list[Value] = []
-    for node in ir.walk(program):
-        if isinstance(node, ir.Loop):
-            for carry in node.carries:
-                sources[carry.inside] = sources[carry.result] = (carry.initial, carry.update)
-        elif isinstance(node, ir.If):
-            sources.update({merge.result: (merge.then, merge.otherwise) for merge in node.merges})
-        elif not isinstance(node, Value) or not node.dtype.is_float or isinstance(node, ir.Atomic):
-            pending += ir.inputs(node)
-        elif isinstance(node, Map) and node.op in _JUMPS:
-            pending += node.args
-        elif not is_rounding(node):
-            sources[node] = ir.inputs(node)
-    exact: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in exact:
-            exact.add(value)
-            pending += sources.get(value, ())
-    sides = [side for node in ir.nodes_of(program, Dot) for side in (node.left, node.right)]
-    exact -= {ir.inputs(side)[0] for side in sides if is_rounding(side)}
-    return {node for node in ir.nodes_of(program, Map) if node not in exact}

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from tilewheel import ir
 from tilewheel.ir import Axis, Value
 
+from tilewheel_simt.cases import AccessNode
 from tilewheel_simt.layout import LANE_BITS, Layout, log2, restricted
-from tilewheel_simt.scheduling import Access, Schedule
+from tilewheel_simt.scheduling import Schedule
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Placement:
         choice = self._choices.get(value)
         return choice.fastest if choice else None
 
-    def coalesced(self, access: Access) -> Layout:
+    def coalesced(self, access: AccessNode) -> Layout:
         return self.blocked(ir.union_axes(access.indices), self.schedule.case.contiguous_axis(access))
 
     def blocked(self, axes: Sequence[Axis], fastest: Axis | None = None) -> Layout:

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterator
 
 from tilewheel import ir
 from tilewheel.ir import Axis
 
+from tilewheel_simt.cases import MOST_HELD, Case, thin_cases, tile_shapes, unbounded_axes, usual_cases
 from tilewheel_simt.emitter import Emitter
-from tilewheel_simt.host import host_expressions
 from tilewheel_simt.kernel import Kernel, print_kernel
 from tilewheel_simt.layout import log2
-from tilewheel_simt.passes import hoist_dot_sides, is_chained, is_copy, is_thin, load_early, reduce_thin_dots
+from tilewheel_simt.machine import Machine
+from tilewheel_simt.passes import hoist_dot_sides, load_early, reduce_thin_dots
 from tilewheel_simt.regridding import lift_loop, tile_strided_loops
-from tilewheel_simt.scheduling import Access, Case, Machine, schedule
+from tilewheel_simt.scheduling import schedule
 from tilewheel_simt.streaming import stream
 
-_MOST_HELD = 16384
-"""Elements of one tile, in a program without dots."""
 _MOST_CARRIED = 1 << 20
 """Elements of a tile that cannot be streamed. Most of such a tile lies in local memory."""
 _LONGEST_DOT_AXES = (256, 64)
 """With dots, the longest axis that is held whole: the first of these for which the tiles fit."""
-_SHORT_ROW, _LONG_ROW = 64, 4096
-_FEW_ROWS = 8
 
 
 def plan(program: ir.Program, machine: Machine, has_own_products: bool = False) -> list[Kernel]:
@@ -36,7 +31,8 @@ def plan(program: ir.Program, machine: Machine, has_own_products: bool = False) 
     """
     program = prepare(program, machine)
     kernels: list[Kernel] = []
-    for case in [*_thin_cases(program, machine), *list(_cases(program, machine))[-has_own_products:]]:
+    *fast, general = usual_cases(program, machine)
+    for case in (*thin_cases(program, machine), *([] if has_own_products else fast), general):
         kernel = _fitted(reduce_thin_dots(program, case.single), machine, case, f"{program.symbol}_{len(kernels)}")
         if not any(set(earlier.conditions) <= set(kernel.conditions) for earlier in kernels):
             kernels.append(kernel)
@@ -64,112 +60,32 @@ def prepare(program: ir.Program, machine: Machine) -> ir.Program:
     return lift_loop(ir.remove_dead_code(hoist_dot_sides(reduce_thin_dots(program))))
 
 
-def _shapes(program: ir.Program) -> list[tuple[Axis, ...]]:
-    return list(dict.fromkeys(node.axes for node in ir.nodes_of(program, ir.Value)))
-
-
-def _has_dots(program: ir.Program) -> bool:
-    return bool(ir.nodes_of(program, ir.Dot))
-
-
-def _unbounded(program: ir.Program) -> list[Axis]:
-    axes = dict.fromkeys(axis for shape in _shapes(program) for axis in shape)
-    return [axis for axis in axes if axis.extent and axis.size is None]
-
-
-def dot_cases(program: ir.Program) -> list[Case]:
-    """The aligned cases of a program with dots: one, or a few sizes if it carries an axis of run-time extent."""
-    unbounded = _unbounded(program)
-    _, held = stream(program, unbounded)
-    return [
-        Case(True, {axis: most for axis in unbounded if axis in held}) for most in ((64, 128, 256) if held else (0,))
-    ]
-
-
-def turnable_loads(program: ir.Program) -> list[ir.Load]:
-    """The sides of a program's only dot that a caller may well pass transposed: `a @ b.T` is as usual as `a @ b`."""
-    dots = ir.nodes_of(program, ir.Dot)
-    sides = map(ir.without_exact_casts, (dots[0].left, dots[0].right) if len(dots) == 1 else ())
-    return [
-        side
-        for side in sides
-        if isinstance(side, ir.Load) and is_copy(side) and side.dtype.is_float and side.dtype.bits in (16, 32)
-        if len(side.indices) <= 3 and len(side.axes) == 2 and all(index.axes for index in side.indices[-2:])
-        if ir.classify(side).kind is ir.AccessKind.TENSOR
-    ]
-
-
-def _thin_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
-    """A product with a few rows is bound by reading the other side, which sums in registers do best."""
-    dots, host = ir.nodes_of(program, ir.Dot), host_expressions(program)
-    has_unit = any(unit.shapes_for(dot) for dot in dots for unit in machine.units)
-    if not dots or dot_cases(program)[0].limits or (has_unit and is_chained(program)):
-        return
-    for level in program.grid.levels:
-        is_open = isinstance(level, ir.Tiles) and level.axis.size is None and {level.start, level.stop} <= host.keys()
-        if isinstance(level, ir.Tiles) and is_open and all(is_thin(dot, level.axis) for dot in dots):
-            is_few = f"steps({host[level.start]}, {host[level.stop]}, 1) <= {1 if has_unit else _FEW_ROWS}"
-            others = [load.memory for load in turnable_loads(program) if level.axis not in load.axes]
-            for turned in ([], *([memory] for memory in others)):
-                yield Case(True, transposed=frozenset(turned), single=level.axis, conditions=(is_few,))
-            return
-
-
-def _cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
-    if _has_dots(program):
-        aligned = dot_cases(program)
-        yield from (*aligned, Case(False, aligned[-1].limits))
-        return
-    unbounded = _unbounded(program)
-    _, held = stream(program, unbounded)
-    uses = Counter(Case().contiguous_axis(node) for node in ir.walk(program) if isinstance(node, Access))
-    together = max(len(held.intersection(shape)) for shape in [(), *_shapes(program)])
-    most = 1 << log2(_MOST_HELD) // max(together, 1)
-    limits = {axis: most for axis in unbounded if axis in held}
-    if row := max(unbounded, key=lambda axis: (axis in held, uses[axis]), default=None):
-        yield Case(False, {**limits, row: min(_SHORT_ROW, most)})
-        for length in machine.row_classes:
-            if length <= most:
-                yield Case(True, {**limits, row: length})
-        for length in machine.unaligned_row_classes:
-            if length <= most:
-                yield Case(False, {**limits, row: length}, dense_axis=row)
-        if row in held:
-            yield Case(False, {**limits, row: min(1024, most)})
-        else:
-            assert row.extent
-            is_long = (f"{_LONG_ROW} <= {host_expressions(program)[row.extent]}",)
-            yield from (Case(is_aligned, limits, conditions=is_long, long_axis=row) for is_aligned in (True, False))
-    if row is None or row in held:
-        yield Case(True, limits)
-    yield Case(False, limits)
-
-
 def streamed(program: ir.Program, case: Case, longest: int = _LONGEST_DOT_AXES[0]) -> ir.Program:
     """`program` with the axes that `case` does not bound, and the fixed ones that are too long, turned into loops."""
-    long = {axis for axis in _unbounded(program) if axis not in case.limits}
+    long = {axis for axis in unbounded_axes(program) if axis not in case.limits}
+    shapes, has_dots = tile_shapes(program), bool(ir.nodes_of(program, ir.Dot))
 
     def size(axis: Axis) -> int:
         return 1 if axis in long else 1 << log2(case.limits.get(axis) or axis.size or 1)
 
-    if _has_dots(program):
-        long |= {axis for shape in _shapes(program) for axis in shape if size(axis) > longest}
-    for shape in _shapes(program):
-        while math.prod(map(size, shape)) > _MOST_HELD * (4 if _has_dots(program) else 1):
+    if has_dots:
+        long |= {axis for shape in shapes for axis in shape if size(axis) > longest}
+    for shape in shapes:
+        while math.prod(map(size, shape)) > MOST_HELD * (4 if has_dots else 1):
             long.add(max(shape, key=lambda axis: (axis not in case.limits, size(axis))))
     program = stream(program, long)[0]
     # Beside a product's result there is room only for vectors, such as a bias.
-    return load_early(program, 1 if _has_dots(program) else max(1, *map(len, [(), *_shapes(program)])))
+    return load_early(program, 1 if has_dots else max([1, *map(len, tile_shapes(program))]))
 
 
 def _fitted(program: ir.Program, machine: Machine, case: Case, name: str) -> Kernel:
     """The kernel with the largest tiles that fit."""
     needed = 0
-    has_dots = _has_dots(program)
+    has_dots = bool(ir.nodes_of(program, ir.Dot))
     for longest in _LONGEST_DOT_AXES if has_dots else _LONGEST_DOT_AXES[:1]:
         looped = streamed(program, case, longest)
-        for node in ir.walk(looped):
-            if isinstance(node, ir.Value) and math.prod(axis.size or 1 for axis in node.axes) > _MOST_CARRIED:
+        for node in ir.nodes_of(looped, ir.Value):
+            if math.prod(axis.size or 1 for axis in node.axes) > _MOST_CARRIED:
                 raise machine.target.refusal(
                     f"cannot keep a tile of more than {_MOST_CARRIED:,} elements",
                     node.location,

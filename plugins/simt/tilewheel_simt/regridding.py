@@ -60,7 +60,9 @@ def _is_pure_scalar(node: Node) -> bool:
 def tile_batch(program: ir.Program, size: int) -> ir.Program | None:
     """Makes tiles of a `range` of the grid on which one side of each dot depends, so that it gives more rows."""
     dots = ir.nodes_of(program, ir.Dot)
-    for level in () if any(dot.scales for dot in dots) else program.grid.levels:
+    if any(dot.scales for dot in dots):
+        return None
+    for level in program.grid.levels:
         feeds_all = ir.Dependence(program).on([ir.level_variable(level)]).issuperset(dots)
         if feeds_all and (widened := ir.widen_range(program, level, size)):
             return widened

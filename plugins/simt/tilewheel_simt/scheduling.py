@@ -3,108 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tilewheel import ir
-from tilewheel.backend import MatrixShape, Target
+from tilewheel.backend import MatrixShape
 from tilewheel.ir import Axis, Dot, Value
 
-from tilewheel_simt.dialect import Dialect
+from tilewheel_simt.cases import AccessNode, Case
 from tilewheel_simt.layout import Bit, log2
+from tilewheel_simt.machine import Blocking, Machine
 from tilewheel_simt.passes import is_copy
 from tilewheel_simt.units import MatrixUnit, PlainUnit, Product
 
-Access = ir.Load | ir.Store | ir.Atomic
 _FEWEST_THREADS = 128
 _SERIAL_SIZE = 8
-
-
-@dataclass(frozen=True)
-class Blocking:
-    """The piece of a matrix product that a block takes, where the program leaves that open."""
-
-    rows: int = 64
-    columns: int = 64
-    depth: int = 32
-    """For 16-bit sides. Others get as many bytes."""
-    threads: int = 128
-    registers: int = 128
-    """How many of a thread's registers the dots' results may fill."""
-
-    def shrinking(self) -> Iterator[Blocking]:
-        """This blocking, and ever smaller ones."""
-        blocking = self
-        while True:
-            yield blocking
-            if blocking.columns > 16 and 2 * blocking.columns > blocking.rows:
-                blocking = replace(blocking, columns=blocking.columns // 2)
-            elif blocking.rows > 16:
-                blocking = replace(blocking, rows=blocking.rows // 2)
-            elif blocking.depth > 16:
-                blocking = replace(blocking, depth=blocking.depth // 2)
-            else:
-                return
-
-
-@dataclass(frozen=True)
-class Machine:
-    """A GPU, as far as the SIMT layer needs to know it."""
-
-    target: Target
-    dialect: Dialect
-    shared_bytes: int
-    units: tuple[MatrixUnit, ...] = ()
-    """In order of preference. A dot that none of them takes is multiplied plainly."""
-    blocking: Blocking = Blocking()
-    max_threads: int = ir.MAX_THREADS
-    row_classes: tuple[int, ...] = (256, 1024, 4096)
-    """Rows up to each of these lengths get a kernel that holds them in registers."""
-    most_blocks: int = 0
-    """If set, the host launches exactly `Kernel.blocks` up to this many, so that fast kernels need no outer loop."""
-    exact_math: bool = False
-    """Whether to do without `Dialect.rough_operations`."""
-    unaligned_row_classes: tuple[int, ...] = ()
-    """As `row_classes`, for rows that have a stride of 1 and cannot move as vectors."""
-
-
-@dataclass(frozen=True)
-class Case:
-    """The calls that one kernel is made for."""
-
-    is_aligned: bool = False
-    """Whether the kernel may ask for aligned addresses, strides and extents, where that lets it move vectors."""
-    limits: Mapping[Axis, int] = field(default_factory=dict)
-    """The most that each whole axis of run-time extent can be."""
-    transposed: frozenset[ir.Memory] = frozenset()
-    """Operands that are contiguous along their last dimension but one."""
-    single: Axis | None = None
-    """A tile axis that has so few elements that each gets an instance, and no dot is a matrix product."""
-    conditions: tuple[str, ...] = ()
-    long_axis: Axis | None = None
-    """A streamed whole axis that is long. Accesses along it may ask for a stride of 1."""
-    dense_axis: Axis | None = None
-    """A whole axis that is held, and along which accesses may ask for the same."""
-
-    def dimension(self, memory: ir.Memory) -> int:
-        """The one along which `memory` is taken to be contiguous."""
-        return len(memory.shape) - 1 - (memory in self.transposed)
-
-    def is_long(self, axis: Axis | None) -> bool:
-        """Whether `axis` is one of the tile axes that stream the long one."""
-        return axis is not None and self.long_axis is not None and axis.order == self.long_axis.order
-
-    def writes_long(self, program: ir.Program) -> bool:
-        """Whether the program stores along the long axis, for which it usually reads that a second time."""
-        return any(self.is_long(self.contiguous_axis(store)) for store in ir.nodes_of(program, ir.Store))
-
-    def contiguous_axis(self, access: Access) -> Axis | None:
-        if not access.indices:
-            return None
-        index = access.indices[self.dimension(access.memory)]
-        form = ir.affine(index)
-        steady = [axis for axis, step in form.coefficients.items() if step.constant == 1] if form else []
-        return max(steady or index.axes, key=lambda axis: axis.order, default=None)
 
 
 @dataclass(frozen=True)
@@ -216,7 +129,7 @@ class _Scheduler:
     def vectors(self) -> dict[Axis, int]:
         vectors: dict[Axis, int] = {}
         for node in self.nodes:
-            if isinstance(node, Access) and (axis := self.case.contiguous_axis(node)):
+            if isinstance(node, AccessNode) and (axis := self.case.contiguous_axis(node)):
                 is_loose = self.case.is_long(axis) and bool(self.machine.dialect.address)
                 is_vector = (self.case.is_aligned or is_loose) and not isinstance(node, ir.Atomic)
                 width = self.machine.dialect.widest_vector(node.memory.dtype) if is_vector else 1
@@ -225,7 +138,7 @@ class _Scheduler:
 
     def main_directions(self) -> set[Axis | None]:
         """The axes along which the accesses with the most axes are contiguous."""
-        accesses = [node for node in self.nodes if isinstance(node, Access)]
+        accesses = [node for node in self.nodes if isinstance(node, AccessNode)]
         ranks = {node: sum(self.sizes.get(axis) != 1 for axis in ir.union_axes(node.indices)) for node in accesses}
         return {self.case.contiguous_axis(node) for node, rank in ranks.items() if rank == max(ranks.values())}
 

@@ -28,8 +28,10 @@ def cell_count(memory: ir.Memory) -> int:
 
 def _tallied(emitter: Emitter, loop: ir.Loop) -> ir.Shared | None:
     """One that a loop only counts into, and more than once in each thread."""
+    if emitter.in_threads or emitter.tallies:
+        return None
     room = min(_MOST_BYTES, (emitter.schedule.machine.shared_bytes - emitter.arena.bytes) // 2)
-    for memory in () if emitter.in_threads or emitter.tallies else emitter.program.shared:
+    for memory in emitter.program.shared:
         accesses = {node for node in emitter.hazards.within(loop.body) if node.memory is memory}
         is_once = isinstance(loop.over, ir.Threads) and accesses.issubset(loop.body)
         fits = memory.dtype.bytes * _LANES << log2(cell_count(memory)) <= room

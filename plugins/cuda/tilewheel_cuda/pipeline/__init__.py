@@ -43,7 +43,8 @@ _RESERVED_BYTES = 1024
 
 def pipelined_launches(program: ir.Program, machine: Machine, chip: Chip, settings: Settings) -> list[Launch]:
     program, wgmma = prepare(program, machine), Wgmma(usable_shapes(chip, settings, "wgmma"))
-    machine = replace(machine, units=(wgmma, *machine.units))
+    warp_units = machine.units
+    machine = replace(machine, units=(wgmma, *warp_units))
     if (repertoire := _repertoire(program, machine, chip, settings)) is None:
         return []
     if is_chained(program) and not settings.exact_math:
@@ -52,7 +53,8 @@ def pipelined_launches(program: ir.Program, machine: Machine, chip: Chip, settin
     made = []
     for looped, case, usual in repertoire.candidates(program):
         tiling = settings.applied_to(usual)
-        is_wgmma, units = repertoire is WGMMA and not tiling.by_warps, machine.units[tiling.by_warps :]
+        is_wgmma = repertoire is WGMMA and not tiling.by_warps
+        units = warp_units if tiling.by_warps else machine.units
         if repertoire is FMA:
             units = (Fma(frozenset(map(case.contiguous_axis, feeding_loads(looped)))),)
         if tiling.by_warps and (tiling != usual or not _is_direct(looped)):

@@ -1,0 +1,142 @@
+"""The classes of calls that each get a kernel: by alignment, by the length of a row, and by a product's rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tilewheel import ir
+from tilewheel.ir import Axis
+
+from tilewheel_simt.host import host_expressions
+from tilewheel_simt.layout import log2
+from tilewheel_simt.machine import Machine
+from tilewheel_simt.passes import is_chained, is_copy, is_thin
+from tilewheel_simt.streaming import stream
+
+AccessNode = ir.Load | ir.Store | ir.Atomic
+
+MOST_HELD = 16384
+"""Elements of one tile, in a program without dots."""
+_SHORT_ROW, _LONG_ROW = 64, 4096
+_FEW_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Case:
+    """The calls that one kernel is made for."""
+
+    is_aligned: bool = False
+    """Whether the kernel may ask for aligned addresses, strides and extents, where that lets it move vectors."""
+    limits: Mapping[Axis, int] = field(default_factory=dict)
+    """The most that each whole axis of run-time extent can be."""
+    transposed: frozenset[ir.Memory] = frozenset()
+    """Operands that are contiguous along their last dimension but one."""
+    single: Axis | None = None
+    """A tile axis that has so few elements that each gets an instance, and no dot is a matrix product."""
+    conditions: tuple[str, ...] = ()
+    long_axis: Axis | None = None
+    """A streamed whole axis that is long. Accesses along it may ask for a stride of 1."""
+    dense_axis: Axis | None = None
+    """A whole axis that is held, and along which accesses may ask for the same."""
+
+    def dimension(self, memory: ir.Memory) -> int:
+        """The one along which `memory` is taken to be contiguous."""
+        return len(memory.shape) - 1 - (memory in self.transposed)
+
+    def is_long(self, axis: Axis | None) -> bool:
+        """Whether `axis` is one of the tile axes that stream the long one."""
+        return axis is not None and self.long_axis is not None and axis.order == self.long_axis.order
+
+    def writes_long(self, program: ir.Program) -> bool:
+        """Whether the program stores along the long axis, for which it usually reads that a second time."""
+        return any(self.is_long(self.contiguous_axis(store)) for store in ir.nodes_of(program, ir.Store))
+
+    def contiguous_axis(self, access: AccessNode) -> Axis | None:
+        if not access.indices:
+            return None
+        index = access.indices[self.dimension(access.memory)]
+        form = ir.affine(index)
+        steady = [axis for axis, step in form.coefficients.items() if step.constant == 1] if form else []
+        return max(steady or index.axes, key=lambda axis: axis.order, default=None)
+
+
+def tile_shapes(program: ir.Program) -> list[tuple[Axis, ...]]:
+    return list(dict.fromkeys(node.axes for node in ir.nodes_of(program, ir.Value)))
+
+
+def unbounded_axes(program: ir.Program) -> list[Axis]:
+    """The whole axes whose extents arrive at the launch."""
+    axes = dict.fromkeys(axis for shape in tile_shapes(program) for axis in shape)
+    return [axis for axis in axes if axis.extent and axis.size is None]
+
+
+def dot_cases(program: ir.Program) -> list[Case]:
+    """The aligned cases of a program with dots: one, or a few sizes if it carries an axis of run-time extent."""
+    unbounded = unbounded_axes(program)
+    _, held = stream(program, unbounded)
+    return [
+        Case(True, {axis: most for axis in unbounded if axis in held}) for most in ((64, 128, 256) if held else (0,))
+    ]
+
+
+def turnable_loads(program: ir.Program) -> list[ir.Load]:
+    """The sides of a program's only dot that a caller may well pass transposed: `a @ b.T` is as usual as `a @ b`."""
+    dots = ir.nodes_of(program, ir.Dot)
+    sides = map(ir.without_exact_casts, (dots[0].left, dots[0].right) if len(dots) == 1 else ())
+    return [
+        side
+        for side in sides
+        if isinstance(side, ir.Load) and is_copy(side) and side.dtype.is_float and side.dtype.bits in (16, 32)
+        if len(side.indices) <= 3 and len(side.axes) == 2 and all(index.axes for index in side.indices[-2:])
+        if ir.classify(side).kind is ir.AccessKind.TENSOR
+    ]
+
+
+def thin_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
+    """A product with a few rows is bound by reading the other side, which sums in registers do best."""
+    dots, host = ir.nodes_of(program, ir.Dot), host_expressions(program)
+    has_unit = any(unit.shapes_for(dot) for dot in dots for unit in machine.units)
+    if not dots or dot_cases(program)[0].limits or (has_unit and is_chained(program)):
+        return
+    for level in program.grid.levels:
+        if not isinstance(level, ir.Tiles) or level.axis.size is not None:
+            continue
+        if {level.start, level.stop} <= host.keys() and all(is_thin(dot, level.axis) for dot in dots):
+            is_few = f"steps({host[level.start]}, {host[level.stop]}, 1) <= {1 if has_unit else _FEW_ROWS}"
+            others = [load.memory for load in turnable_loads(program) if level.axis not in load.axes]
+            for turned in ([], *([memory] for memory in others)):
+                yield Case(True, transposed=frozenset(turned), single=level.axis, conditions=(is_few,))
+            return
+
+
+def usual_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
+    """The fastest first. The last takes any call."""
+    if ir.nodes_of(program, ir.Dot):
+        aligned = dot_cases(program)
+        yield from (*aligned, Case(False, aligned[-1].limits))
+        return
+    unbounded = unbounded_axes(program)
+    _, held = stream(program, unbounded)
+    uses = Counter(Case().contiguous_axis(node) for node in ir.walk(program) if isinstance(node, AccessNode))
+    together = max(len(held.intersection(shape)) for shape in [(), *tile_shapes(program)])
+    most = 1 << log2(MOST_HELD) // max(together, 1)
+    limits = {axis: most for axis in unbounded if axis in held}
+    if row := max(unbounded, key=lambda axis: (axis in held, uses[axis]), default=None):
+        yield Case(False, {**limits, row: min(_SHORT_ROW, most)})
+        for length in machine.row_classes:
+            if length <= most:
+                yield Case(True, {**limits, row: length})
+        for length in machine.unaligned_row_classes:
+            if length <= most:
+                yield Case(False, {**limits, row: length}, dense_axis=row)
+        if row in held:
+            yield Case(False, {**limits, row: min(1024, most)})
+        else:
+            assert row.extent
+            is_long = (f"{_LONG_ROW} <= {host_expressions(program)[row.extent]}",)
+            yield from (Case(is_aligned, limits, conditions=is_long, long_axis=row) for is_aligned in (True, False))
+    if row is None or row in held:
+        yield Case(True, limits)
+    yield Case(False, limits)

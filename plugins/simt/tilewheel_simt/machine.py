@@ -1,0 +1,60 @@
+"""What a backend says of its chip."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilewheel import ir
+from tilewheel.backend import Target
+
+from tilewheel_simt.dialect import Dialect
+from tilewheel_simt.units import MatrixUnit
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """The piece of a matrix product that a block takes, where the program leaves that open."""
+
+    rows: int = 64
+    columns: int = 64
+    depth: int = 32
+    """For 16-bit sides. Others get as many bytes."""
+    threads: int = 128
+    registers: int = 128
+    """How many of a thread's registers the dots' results may fill."""
+
+    def shrinking(self) -> Iterator[Blocking]:
+        """This blocking, and ever smaller ones."""
+        blocking = self
+        while True:
+            yield blocking
+            if blocking.columns > 16 and 2 * blocking.columns > blocking.rows:
+                blocking = replace(blocking, columns=blocking.columns // 2)
+            elif blocking.rows > 16:
+                blocking = replace(blocking, rows=blocking.rows // 2)
+            elif blocking.depth > 16:
+                blocking = replace(blocking, depth=blocking.depth // 2)
+            else:
+                return
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A GPU, as far as the SIMT layer needs to know it."""
+
+    target: Target
+    dialect: Dialect
+    shared_bytes: int
+    units: tuple[MatrixUnit, ...] = ()
+    """In order of preference. A dot that none of them takes is multiplied plainly."""
+    blocking: Blocking = Blocking()
+    max_threads: int = ir.MAX_THREADS
+    row_classes: tuple[int, ...] = (256, 1024, 4096)
+    """Rows up to each of these lengths get a kernel that holds them in registers."""
+    most_blocks: int = 0
+    """If set, the host launches exactly `Kernel.blocks` up to this many, so that fast kernels need no outer loop."""
+    exact_math: bool = False
+    """Whether to do without `Dialect.rough_operations`."""
+    unaligned_row_classes: tuple[int, ...] = ()
+    """As `row_classes`, for rows that have a stride of 1 and cannot move as vectors."""
