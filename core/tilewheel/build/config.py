@@ -1,8 +1,7 @@
-"""`[tool.tilewheel]`. Its form is stated once, in schema.json."""
+"""Reads `[tool.tilewheel]`, and the settings that override it."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import sys
@@ -16,6 +15,7 @@ from tilewheel.backend.discovery import backends, split_target
 from tilewheel.build.documents import Document
 from tilewheel.build.importing import KernelFile
 from tilewheel.build.sources import kernel_file
+from tilewheel.build.validation import locate_key, schema, validate
 from tilewheel.errors import ConfigError, Location, suggestion
 from tilewheel.ir import DTYPES, DType
 from tilewheel.language.signature import Variant
@@ -27,14 +27,7 @@ else:
 
 Settings = Mapping[str, str | list[str]]
 
-_TYPES = {"object": dict, "array": list, "string": str, "integer": int}
-_WORDS = {dict: "a table", list: "a list", str: "a string", int: "an integer", float: "a float", bool: "a boolean"}
-_TARGETS_SETTING = "tilewheel.targets"
-
-
-def schema(tool_name: str = "tilewheel") -> dict[str, Any]:
-    """The JSON schema of the table. validate-pyproject finds it through an entry point."""
-    return dict(json.loads(Path(__file__).with_name("schema.json").read_bytes()))
+TARGETS_SETTING = "tilewheel.targets"
 
 
 def default_targets() -> list[str]:
@@ -69,7 +62,7 @@ class Config:
         return list(dict.fromkeys(path.relative_to(self.root).as_posix() for path in (*tops, *found)))
 
     def locate(self, *keys: str) -> Location:
-        return _locate(self.document, *keys)
+        return locate_key(self.document, *keys)
 
 
 def read_config(root: Path, settings: Settings | None = None) -> Config:
@@ -87,7 +80,7 @@ def read_config(root: Path, settings: Settings | None = None) -> Config:
         hint = 'add [project], name = "mypkg" and a version'
         raise ConfigError("there is no [project] with a name", document.find("project"), hint)
     table = tools["tilewheel"]
-    _check(table, schema(), (), document)
+    validate(table, document)
     listed = table.get("targets", default_targets())
     override = _target_override(settings or {})
     targets = tuple(override or listed)
@@ -113,7 +106,7 @@ def config_for_file(path: Path, targets: Sequence[str] = ()) -> Config:
     path = Path(os.path.abspath(path))
     root = next((folder for folder in path.parents if (folder / "pyproject.toml").is_file()), None)
     if root and isinstance(tools := read_pyproject(root)[1].get("tool"), dict) and "tilewheel" in tools:
-        config = read_config(root, {_TARGETS_SETTING: list(targets)})
+        config = read_config(root, {TARGETS_SETTING: list(targets)})
         if listed := tuple(file for file in config.files if file.path == path):
             return replace(config, files=listed)
     file = kernel_file(path)
@@ -157,53 +150,15 @@ def _shapes(kernel: str, entries: list[dict[str, int | str]], document: Document
             try:
                 shape[name] = fixed_value(value)
             except ConfigError as error:
-                raise error.placed(_locate(document, "shapes", kernel, name, str(value))) from None
+                raise error.placed(locate_key(document, "shapes", kernel, name, str(value))) from None
     return list(shapes)
-
-
-def _check(value: Any, form: Mapping[str, Any], path: tuple[str, ...], document: Document) -> None:
-    """Holds `value` to the few keywords of JSON Schema that schema.json uses."""
-    where = ".".join(("tool", "tilewheel", *path))
-
-    def refusal(message: str) -> ConfigError:
-        key = path[0] if path else "kernels"
-        example = json.dumps(schema()["properties"][key]["examples"][0])
-        as_toml = re.sub(r'"(\w+)": ', r"\1 = ", example)
-        return ConfigError(message, _locate(document, *path), f"for example, {key} = {as_toml}")
-
-    allowed = [_TYPES[name] for name in ([form["type"]] if isinstance(form["type"], str) else form["type"])]
-    if type(value) not in allowed:
-        wanted, found = " or ".join(_WORDS[kind] for kind in allowed), _WORDS.get(type(value), "a date or time")
-        raise refusal(f"{where} holds {found} where {wanted} belongs")
-    if isinstance(value, list):
-        if len(value) < form.get("minItems", 0):
-            raise refusal(f"{where} is empty")
-        for item in value:
-            _check(item, form["items"], path, document)
-    if isinstance(value, dict):
-        named = form.get("properties", {})
-        for key, item in value.items():
-            inner = named.get(key, form.get("additionalProperties"))
-            if inner is False:
-                keys = f"{suggestion(key, named)}Its keys are {', '.join(named)}"
-                raise ConfigError(f'[{where}] has no key "{key}"', _locate(document, *path, key), keys)
-            if inner is not None:
-                _check(item, inner, (*path, key), document)
-        for key in form.get("required", ()):
-            if key not in value:
-                raise refusal(f'[{where}] lacks the key "{key}"')
-
-
-def _locate(document: Document, *keys: str) -> Location:
-    heading = re.search(r"^[ \t]*\[[ \t]*tool\.tilewheel", document.text, re.MULTILINE)
-    return document.find("tilewheel", *keys, start=heading.start() if heading else 0)
 
 
 def _target_override(settings: Settings) -> list[str]:
     for key in settings:
-        if key.startswith("tilewheel.") and key != _TARGETS_SETTING:
-            raise ConfigError(f"there is no config setting {key}", hint=f"the only one is {_TARGETS_SETTING}=a,b")
-    given = settings.get(_TARGETS_SETTING) or os.environ.get("TILEWHEEL_TARGETS", "")
+        if key.startswith("tilewheel.") and key != TARGETS_SETTING:
+            raise ConfigError(f"there is no config setting {key}", hint=f"the only one is {TARGETS_SETTING}=a,b")
+    given = settings.get(TARGETS_SETTING) or os.environ.get("TILEWHEEL_TARGETS", "")
     return (given if isinstance(given, str) else ",".join(given)).replace(",", " ").split()
 
 
@@ -214,7 +169,7 @@ def _by_target(table: Mapping[str, Any], key: str, known: set[str], document: Do
         # A table for a backend that is neither listed nor installed may serve an override, unless it is a typo.
         if name not in known and (close := suggestion(name, known)):
             message = f'tool.tilewheel.{key} names "{target}", which is no target here'
-            raise ConfigError(message, _locate(document, key, target), close.strip())
+            raise ConfigError(message, locate_key(document, key, target), close.strip())
         spelt = f"{name}:{arch}" if arch else name
         earlier = values.get(spelt, type(value)())
         values[spelt] = earlier | value if isinstance(value, dict) else earlier + value
@@ -223,7 +178,7 @@ def _by_target(table: Mapping[str, Any], key: str, known: set[str], document: Do
 
 def _kernel_file(root: Path, name: str, document: Document) -> KernelFile:
     def refusal(message: str, hint: str) -> ConfigError:
-        return ConfigError(message, _locate(document, "kernels", name), hint)
+        return ConfigError(message, locate_key(document, "kernels", name), hint)
 
     path = Path(os.path.normpath(root / name.replace("\\", "/")))
     if not path.is_relative_to(root):

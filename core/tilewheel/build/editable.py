@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewheel.build import generated
-from tilewheel.build.config import read_config
+from tilewheel.build.config import TARGETS_SETTING, read_config
 from tilewheel.build.planning import find_targets, variants_to_build
 from tilewheel.build.sources import load
 from tilewheel.call.description import describe_extras
@@ -18,7 +18,7 @@ from tilewheel.jit import Compiled, dispatcher_for, kernel_type
 
 def package_from_source(module: str, order: list[str], root: str, override: list[str] | None) -> Package:
     """`order` is that in which the built module tried its targets. Any new ones come after."""
-    config = read_config(Path(root), {"tilewheel.targets": override} if override else None)
+    config = read_config(Path(root), {TARGETS_SETTING: override} if override else None)
     listed = next((file for file in config.files if file.module == module), None)
     if listed is None:
         raise ImportError(f"{module} is no longer a kernel file; run `pip install -e .` in {root} again")

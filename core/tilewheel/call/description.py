@@ -8,7 +8,7 @@ from typing import Any
 from tilewheel import ir
 from tilewheel.call.runtime import checker
 from tilewheel.errors import KernelError
-from tilewheel.ir.sharding import Rule, find_shardings
+from tilewheel.ir.sharding import Sharding, find_shardings
 from tilewheel.language.kernel import Kernel
 from tilewheel.language.signature import Signature, Variant
 
@@ -44,7 +44,7 @@ def describe_extras(
     Args:
         programs: Those that are built for any extents, each with its kernel's name.
     """
-    rules: dict[str, list[dict[str, Rule]]] = {}
+    rules: dict[str, list[dict[str, Sharding]]] = {}
     for name, program in dict.fromkeys(programs):
         rules.setdefault(name, []).append(find_shardings(program))
     extras = {}

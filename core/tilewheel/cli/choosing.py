@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewheel.backend import Options, Target
 from tilewheel.backend.discovery import Backend, find_target
-from tilewheel.build.config import Config, config_for_file, fixed_value, read_config
+from tilewheel.build.config import TARGETS_SETTING, Config, config_for_file, fixed_value, read_config
 from tilewheel.build.planning import Planner, load_project, named_kernels
 from tilewheel.build.sources import load
 from tilewheel.compiler.jobs import to_stderr
@@ -79,7 +79,7 @@ def read_project(arguments: argparse.Namespace) -> tuple[Config, Named, Named]:
     root = Path(os.path.abspath(arguments.project))
     if not (root / "pyproject.toml").is_file():
         raise ConfigError(f"{root} has no pyproject.toml", hint="name the folder of a kernel package")
-    config = read_config(root, {"tilewheel.targets": arguments.target})
+    config = read_config(root, {TARGETS_SETTING: arguments.target})
     kernels = list(named_kernels(load_project(config)))
     return config, _chosen(kernels, arguments.kernel, config.name), kernels
 

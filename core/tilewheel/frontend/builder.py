@@ -36,6 +36,7 @@ from tilewheel.ir import (
 NodeT = TypeVar("NodeT", bound=Node)
 ValueT = TypeVar("ValueT", bound=Value)
 
+UNNAMED_SHARED = "shared"
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
 
 
@@ -144,7 +145,8 @@ def outside_grid(location: Location) -> KernelError:
     )
 
 
-def christen(value: object, name: str) -> None:
-    """Gives a fresh value the author's name. Nodes are frozen only from the moment the frontend hands them on."""
-    if isinstance(value, Value) and not value.name and not (isinstance(value, Const) and not value.axes):
-        object.__setattr__(value, "name", name)
+def give_name(thing: object, name: str) -> None:
+    """Gives a fresh value or shared memory the author's name. Nodes are frozen only once the frontend hands them on."""
+    is_fresh = isinstance(thing, Value) and not thing.name and not (isinstance(thing, Const) and not thing.axes)
+    if is_fresh or (isinstance(thing, Shared) and thing.name == UNNAMED_SHARED):
+        object.__setattr__(thing, "name", name)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewheel.errors import KernelError
-from tilewheel.frontend.builder import Scope, christen
+from tilewheel.frontend.builder import Scope, give_name
 from tilewheel.frontend.frames import Unavailable
 from tilewheel.frontend.values import Operand, Values, is_numeric
 from tilewheel.ir import (
@@ -28,7 +28,7 @@ from tilewheel.ir import (
     promote,
 )
 
-Names = dict[str, object]
+Bindings = dict[str, object]
 CONDITION = "running?"
 """The name under which a `while` loop carries its condition. No variable can have it."""
 
@@ -79,7 +79,7 @@ class Control:
     def _as(self, operand: Operand, type: _Type) -> Value:
         return self.builder.broadcast(self.values.typed(operand, type.dtype), type.axes)
 
-    def loop(self, level: Level | None, names: Names, assigned: Sequence[str], body: Callable[[], None]) -> None:
+    def loop(self, level: Level | None, names: Bindings, assigned: Sequence[str], body: Callable[[], None]) -> None:
         """Emits a loop whose `body` rebinds `assigned` in `names`. With no level it runs while `CONDITION` holds.
 
         The body is traced until the types of its carries stop growing.
@@ -128,7 +128,7 @@ class Control:
     def _variables(self, name: str, types: list[_Type]) -> list[Variable]:
         return [self.builder.variable(name, type.dtype, type.axes) for type in types]
 
-    def _uncarried(self, name: str, before: object, names: Names, axis: Axis | None) -> Unavailable | None:
+    def _uncarried(self, name: str, before: object, names: Bindings, axis: Axis | None) -> Unavailable | None:
         after = names[name]
         if isinstance(after, Unavailable):
             return after
@@ -141,7 +141,7 @@ class Control:
             )
         return None
 
-    def branch(self, condition: Value, then: Callable[[], Names], otherwise: Callable[[], Names]) -> Names:
+    def branch(self, condition: Value, then: Callable[[], Bindings], otherwise: Callable[[], Bindings]) -> Bindings:
         """Emits an `if`. Each arm returns its names, and this returns the names that follow."""
         location = self.builder.location
         scopes = Scope(), Scope()
@@ -161,7 +161,7 @@ class Control:
                 return sides[0]
             self.builder.budget.spend()
             if is_select:
-                christen(result := self.values.where(condition, *sides), name)
+                give_name(result := self.values.where(condition, *sides), name)
                 return result
             operands = []
             for scope, side in zip(scopes, sides, strict=True):

@@ -15,12 +15,14 @@ from typing import Any
 import numpy as np
 
 from tilewheel.errors import Error, KernelError
+from tilewheel.frontend import across
 from tilewheel.frontend.control import Control
+from tilewheel.frontend.formatting import Text, formatted
 from tilewheel.frontend.frames import Frame, Function, Unavailable
-from tilewheel.frontend.library import Library, Method, RangeOf, Text
+from tilewheel.frontend.library import Library, Method, RangeOf
 from tilewheel.frontend.limits import MAX_UNROLL, check_extent, is_short, too_many_to_unroll
 from tilewheel.frontend.source import FunctionNode
-from tilewheel.frontend.values import NotConstant, Values, describe, is_numeric
+from tilewheel.frontend.values import EXTENT_OPS, NotConstant, Values, describe, is_numeric
 from tilewheel.frontend.views import WHOLE, Cell, MemoryView, View
 from tilewheel.ir import Axis, Derived, Dim, DType, TypedNumber, Value
 from tilewheel.language import Intrinsic, Kernel, OneOf, subgroup
@@ -31,7 +33,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "lt", ast.GtE: "le"},
     **{ast.USub: "neg", ast.Invert: "not", ast.MatMult: "dot"},
 }
-_EXTENT_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//"}
+_EXTENT_SYMBOLS = {op: symbol for symbol, op in EXTENT_OPS.items()}
 _ON_OBJECTS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     **{ast.Add: operator.add, ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_},
     **{ast.IsNot: operator.is_not, ast.In: lambda x, xs: x in xs, ast.NotIn: lambda x, xs: x not in xs},
@@ -82,7 +84,7 @@ class Expressions(abc.ABC):
             self.builder.budget.spend()
             yield
         except Error as error:
-            error.location = error.location or here
+            error.placed(here)
             raise
         finally:
             self.builder.location = outer
@@ -188,7 +190,7 @@ class Expressions(abc.ABC):
         if not isinstance(node, ast.FormattedValue):
             return self.evaluate(node)
         spec = self.evaluate(node.format_spec) if node.format_spec else ""
-        return self.library.field(self.evaluate(node.value), str(self.constant(spec, "a format")))
+        return formatted(self.values, self.evaluate(node.value), str(self.constant(spec, "a format")))
 
     def constant(self, thing: object, role: str) -> Any:
         """`thing` as a plain Python object."""
@@ -234,7 +236,7 @@ class Expressions(abc.ABC):
             return _at_build_time(_ON_OBJECTS[type(op)], left, right)
         assert name is not None
         if name == "dot":
-            return self.values.dot(self.values.value(left), self.values.value(right))
+            return across.dot(self.values, self.values.value(left), self.values.value(right))
         if isinstance(left, Dim | Derived) or isinstance(right, Dim | Derived):
             # It stays symbolic, since it may yet name an axis.
             sides = [side for side in (left, right) if isinstance(side, Dim | Derived) or type(side) is int]

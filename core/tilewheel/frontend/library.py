@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewheel import ir
 from tilewheel.errors import KernelError
+from tilewheel.frontend import across
+from tilewheel.frontend.builder import UNNAMED_SHARED
+from tilewheel.frontend.formatting import emit_print
 from tilewheel.frontend.limits import MAX_SHARED_BYTES, MAX_STEPS
 from tilewheel.frontend.values import NotConstant, Values, describe, is_numeric
 from tilewheel.frontend.views import Cell, MemoryView, SinkView, SourceView
@@ -47,20 +49,6 @@ class GridOf:
 class ThreadsOf:
     count: int
     __name__ = "threads(...)"
-
-
-@dataclass(frozen=True)
-class Field:
-    """A run-time value in an f-string."""
-
-    value: Value
-    spec: str
-
-
-@dataclass(frozen=True)
-class Text:
-    parts: tuple[str | Field, ...]
-    __name__ = "an f-string"
 
 
 @dataclass(frozen=True)
@@ -105,7 +93,7 @@ class Library:
         methods: dict[str, Callable[..., object]] = {
             "to": lambda dtype: values.convert(thing, _dtype(dtype), wrap=True),
             "bitcast": lambda dtype: values.bitcast(value, _dtype(dtype)),
-            "cumsum": lambda *axes, axis=(): values.scan(value, _spread((*axes, axis))),
+            "cumsum": lambda *axes, axis=(): across.scan(values, value, _spread((*axes, axis))),
             **{op: functools.partial(self._reduce, op, value) for op in ir.REDUCTIONS},
         }
         if name == "dtype":
@@ -117,7 +105,7 @@ class Library:
         raise KernelError(f"{describe(thing)} has no `.{name}`", hint=hint)
 
     def _reduce(self, op: str, value: Value, *axes: object, axis: object = ()) -> Value:
-        return self.values.reduce(op, value, _spread((*axes, axis)))
+        return across.reduce(self.values, op, value, _spread((*axes, axis)))
 
     def scalar(self, thing: object, role: str, hint: str = "reduce it to a scalar first") -> object:
         operand = self.values.operand(thing)
@@ -185,11 +173,11 @@ class Library:
         return self.values.where(condition, x, y)
 
     def call_dot(self, a: object, b: object, over: object = None) -> Value:
-        return self.values.dot(self.values.value(a), self.values.value(b), over)
+        return across.dot(self.values, self.values.value(a), self.values.value(b), over)
 
     def call_dot_scaled(self, *things: object, over: object = None) -> Value:
         a, a_scale, b, b_scale = map(self.values.value, things)
-        return self.values.dot(a, b, over, (a_scale, b_scale))
+        return across.dot(self.values, a, b, over, (a_scale, b_scale))
 
     def _memory(self, thing: object, role: str) -> MemoryView:
         if not isinstance(thing, MemoryView):
@@ -226,7 +214,7 @@ class Library:
         if math.prod(sizes) * dtype.bytes > MAX_SHARED_BYTES:
             raise KernelError(f"{type} is over the limit of {MAX_SHARED_BYTES} bytes", hint="use an InOut operand")
         extents = tuple(map(self.values.extent, sizes))
-        memory = ir.Shared("shared", dtype, ir.Mode.INOUT, type.shape, extents, here)
+        memory = ir.Shared(UNNAMED_SHARED, dtype, ir.Mode.INOUT, type.shape, extents, here)
         self.builder.shared.append(memory)
         view = MemoryView(memory)
         if fill is not None:
@@ -303,43 +291,5 @@ class Library:
         hint = f"write tiles({thing}) or range({thing}.start, {thing}.stop)" if isinstance(thing, Axis) else hint
         raise KernelError(f"cannot loop over or unpack {describe(thing)}", hint=hint or "use tiles, range or a tuple")
 
-    def field(self, thing: object, spec: str) -> str | Field:
-        thing = self.values.static(thing)
-        if isinstance(thing, Value | Axis):
-            return Field(self.values.value(thing), spec)
-        if re.search(r"\d{5}", spec):
-            raise KernelError(f"the format `:{spec}` is too wide", hint="use a width and a precision under 10000")
-        try:
-            return format(thing, spec)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise KernelError(f"cannot format {describe(thing)}: {error}") from None
-
     def call_print(self, *things: object, sep: str = " ") -> None:
-        texts, args, formats = [""], [], []
-        for place, thing in enumerate(things):
-            texts[-1] += str(self.field(sep, "")) if place else ""
-            for part in thing.parts if isinstance(thing, Text) else (self.field(thing, ""),):
-                if isinstance(part, str):
-                    texts[-1] += part
-                else:
-                    value, spec = self._printable(part)
-                    texts.append("")
-                    args.append(value)
-                    formats.append(spec)
-        # A null would end a C string.
-        texts = [text.replace("\0", "\\0") for text in texts]
-        self.builder.effect(ir.Print(tuple(texts), tuple(args), tuple(formats), location=self.builder.location))
-
-    def _printable(self, field: Field) -> tuple[Value, str]:
-        dtype = ir.widen(field.value.dtype)
-        found = re.fullmatch(r"([0-9]{0,2}(?:\.[0-9]{1,2})?)([dxefg]?)", field.spec)
-        width, letter = found.groups() if found else ("", "?")
-        letter = letter or ("g" if dtype.is_float else "d")
-        if letter == "?" or (letter in "dx" and (dtype.is_float or "." in width)):
-            raise KernelError(
-                f"`:{field.spec}` cannot format {dtype} on a device",
-                hint="use a width, a precision and one of d, x, e, f and g, as in {x:8.3f}",
-            )
-        dtype = ir.f32 if letter in "efg" and not dtype.is_float else dtype
-        letter = "u" if letter == "d" and dtype.kind == "unsigned" else letter
-        return self.builder.cast(field.value, dtype), width + letter
+        emit_print(self.values, things, sep)

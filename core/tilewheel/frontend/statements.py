@@ -9,8 +9,8 @@ from types import FunctionType
 
 from tilewheel import ir
 from tilewheel.errors import KernelError
-from tilewheel.frontend.builder import Scope, christen, outside_grid
-from tilewheel.frontend.control import CONDITION, Names
+from tilewheel.frontend.builder import Scope, give_name, outside_grid
+from tilewheel.frontend.control import CONDITION, Bindings
 from tilewheel.frontend.expressions import OPERATORS, Expressions, bind, unsupported
 from tilewheel.frontend.frames import Definitions, Frame, Function, Unavailable, assigned_names, may_return
 from tilewheel.frontend.library import GridOf, RangeOf, ThreadsOf, TilesOf
@@ -113,13 +113,7 @@ class Statements(Expressions):
     def assign(self, target: ast.expr, value: object) -> None:
         match target:
             case ast.Name(name):
-                christen(value, name)
-                if (
-                    isinstance(value, MemoryView)
-                    and isinstance(value.memory, ir.Shared)
-                    and value.memory.name == "shared"
-                ):
-                    object.__setattr__(value.memory, "name", name)
+                give_name(value.memory if isinstance(value, MemoryView) else value, name)
                 self.frame.names[name] = value
             case ast.Tuple(targets) | ast.List(targets) if not any(isinstance(t, ast.Starred) for t in targets):
                 items = self.unrolled(value)
@@ -142,7 +136,7 @@ class Statements(Expressions):
             raise _return_in_loop()
         names, before = self.frame.names, dict(self.frame.names)
 
-        def arm(statements: list[ast.stmt]) -> Names:
+        def arm(statements: list[ast.stmt]) -> Bindings:
             names.clear()
             names.update(before)
             returned = self.run(statements + rest)

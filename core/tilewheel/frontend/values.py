@@ -15,20 +15,15 @@ from tilewheel.frontend.limits import MAX_LITERAL_BITS
 from tilewheel.ir import (
     MAX_EXTENT,
     OPS,
-    REDUCTIONS,
     Axis,
     Const,
     Derived,
     Dim,
-    Dot,
     DType,
     Extent,
     Index,
     Number,
-    Reduce,
-    Scan,
     Value,
-    accumulator,
     apply,
     boolean,
     evaluate_extent,
@@ -36,9 +31,7 @@ from tilewheel.ir import (
     f64,
     i32,
     i64,
-    ordered,
     promote,
-    u8,
     u64,
     widen,
 )
@@ -58,7 +51,7 @@ _ON_LITERALS: dict[str, Callable[..., Any]] = {
     "maximum": lambda x, y: x if x > y or x != x else y,
     "minimum": lambda x, y: x if x < y or x != x else y,
 }
-_EXTENT_OPS = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv"}
+EXTENT_OPS = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv"}
 
 
 class NotConstant(KernelError):
@@ -105,7 +98,7 @@ class Values:
                 raise KernelError(f"no argument of this kernel has the extent {thing}", hint="use it in an annotation")
             return self._dims[thing] or self._fixed[thing.name]
         if isinstance(thing, Derived):
-            return self.elementwise(_EXTENT_OPS[thing.symbol], thing.left, thing.right)
+            return self.elementwise(EXTENT_OPS[thing.symbol], thing.left, thing.right)
         hint = "index it, as in x[m, :] (or x[()] if it has no extents)" if hasattr(thing, "load") else None
         raise KernelError(f"{describe(thing)} is not a number or a tile", hint=hint)
 
@@ -285,74 +278,6 @@ class Values:
                 f"{value.dtype} cannot be bitcast to {dtype}", hint="use numbers of one width, or convert with .to"
             )
         return value if dtype is value.dtype else self.builder.map("bitcast", value, dtype=dtype)
-
-    def _own_axes(self, value: Value, things: Sequence[object], action: str) -> tuple[Axis, ...]:
-        axes = ordered(map(self.axis, things)) if things else value.axes
-        if not axes or not set(axes) <= set(value.axes):
-            raise KernelError(
-                f"cannot {action} over {axes_text(axes)}: the value has {axes_text(value.axes)}",
-                hint="name one of its own axes; `:` gives the axis of its Dim, and each `tiles` variable is its own",
-            )
-        return axes
-
-    def _one_axis(self, value: Value, things: Sequence[object], action: str) -> Axis:
-        axes = self._own_axes(value, things, action)
-        if len(axes) != 1:
-            raise KernelError(f"{action} takes one axis", hint=f"name one of {axes_text(axes)}")
-        return axes[0]
-
-    def reduce(self, op: str, value: Value, things: Sequence[object]) -> Value:
-        row = REDUCTIONS[op]
-        over = (self._one_axis(value, things, op),) if row.result else self._own_axes(value, things, op)
-        source = self.builder.cast(value, boolean if op in ("any", "all") else widen(value.dtype))
-        axes = tuple(axis for axis in value.axes if axis not in over)
-        node = Reduce(op, source, over, dtype=row.result or source.dtype, axes=axes, location=self.builder.location)
-        result = self.builder.pure((op, source, over), node)
-        if op not in ("max", "min") or source is value:
-            return result
-        # Over nothing the wide identity must become the narrow dtype's own.
-        limit = row.identity(value.dtype)
-        if not (isinstance(limit, float) and value.dtype.name != "f8e4m3"):
-            limit = value.dtype.min if op == "max" else value.dtype.max
-            result = self.builder.map(row.combine, result, self.typed(limit, source.dtype))
-        return self.builder.cast(result, value.dtype)
-
-    def scan(self, value: Value, things: Sequence[object]) -> Value:
-        over = self._one_axis(value, things, "cumsum")
-        source = self.builder.cast(value, widen(value.dtype))
-        return self.builder.emit(
-            Scan(source, over, dtype=source.dtype, axes=value.axes, location=self.builder.location)
-        )
-
-    def dot(self, left: Value, right: Value, over: object = None, scales: tuple[Value, ...] = ()) -> Value:
-        common = [axis for axis in left.axes if axis in right.axes]
-        axis = self.axis(over) if over is not None else common[0] if len(common) == 1 else None
-        if axis is None or axis not in common:
-            sides = f"the sides have {axes_text(left.axes)} and {axes_text(right.axes)}"
-            if over is None and common:
-                raise KernelError(f"{sides}, and share more than one", hint=f"write dot(a, b, over={common[-1]})")
-            raise KernelError(
-                f"axes do not line up: {sides}, and do not share {'one' if over is None else axis}",
-                hint="index both sides with the same tile variable, or with `:` over the same Dim",
-            )
-        if left.dtype is not right.dtype or left.dtype is boolean:
-            raise KernelError(
-                f"both sides of a dot need one numeric dtype, and these are {left.dtype} and {right.dtype}",
-                hint="convert one with .to(...)",
-            )
-        for side, scale in zip((left, right), scales, strict=False):
-            if not (side.dtype.is_float and side.dtype.bits == 8 and scale.dtype is u8):
-                raise KernelError(f"dot_scaled takes 8-bit floats and u8 scales, not {side.dtype} and {scale.dtype}")
-            if not set(scale.axes) <= set(side.axes):
-                raise KernelError(
-                    f"axes do not line up: a scale has {axes_text(scale.axes)}, its side {axes_text(side.axes)}",
-                    hint="load it with its side's indices, at k // 32",
-                )
-        axes = ordered({*left.axes, *right.axes} - {axis})
-        dtype = accumulator(left.dtype)
-        return self.builder.emit(
-            Dot(left, right, axis, None, scales, dtype=dtype, axes=axes, location=self.builder.location)
-        )
 
 
 def _fits(literal: Number, dtype: DType) -> bool:

@@ -23,7 +23,7 @@ from tilewheel.ir.nodes import (
 )
 from tilewheel.ir.walk import Region, constant, inputs, levels, nodes_of, union_axes, users, walk_nested
 
-Rule = dict[str, int | str]
+Sharding = dict[str, int | str]
 """For each operand: the place of the extent that is split, or else "whole" or "partial" (the parts add up to it)."""
 
 
@@ -31,7 +31,7 @@ class _Entangled(Exception):
     """The parts would need each other."""
 
 
-def find_shardings(program: Program) -> dict[str, Rule]:
+def find_shardings(program: Program) -> dict[str, Sharding]:
     rules = {}
     for dim in program.dims:
         try:
@@ -59,7 +59,7 @@ class _Split:
         self.partial: set[Value] = set()
         self.outcomes: dict[nodes.Memory, set[str]] = {}
 
-    def rule(self) -> Rule:
+    def rule(self) -> Sharding:
         extents = [extent for operand in self.program.operands for extent in operand.shape]
         _require(not any(self.dim.name in map(str, dims_in(e)) for e in extents if isinstance(e, Derived)))
         _require(all(isinstance(reader, Region) for reader in self.readers[self.dim]))
@@ -67,7 +67,7 @@ class _Split:
             self._visit(node, around)
         for loop in nodes_of(self.program, Loop):
             self._check_carries(loop)
-        rule: Rule = {}
+        rule: Sharding = {}
         for operand in self.program.operands:
             places = [place for place, extent in enumerate(operand.extents) if extent is self.dim]
             outcomes = self.outcomes.get(operand, {"whole"})
