@@ -21,7 +21,7 @@ def column_totals(x: f32[M, N], out: Exclusive[f32[N]]):
 def carried_row(x: f32[M, N], out: Out[f32[N]]):
     total = zeros(N)
     for m in tiles(M):
-        total = total * 0.5 + x[m, :].sum(m)
+        total = total.max(N) * 0.5 + x[m, :].sum(m)
     out[:] = total
 
 

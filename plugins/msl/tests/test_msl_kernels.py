@@ -201,3 +201,30 @@ def carried_row(x: f32[M, N], out: Out[f32[N]]):
 def test_a_carried_row_past_its_limit_is_refused(compiled):
     with pytest.raises(ValueError, match=r"carried_row: msl keeps .* N <= 16384; loop over the axis"):
         compiled(carried_row)(np.ones((2, 16385), np.float32))
+
+
+@kernel
+def decaying_row(x: f32[M, N], out: Out[f32[N]], steps: Out[i32[()]]):
+    total, count = tw.zeros(N), 0
+    for m in range(M):
+        total, count = total * 0.5 + x[m, :], count + 1
+    out[:] = total
+    steps[()] = count
+
+
+@kernel
+def normed_product(a: f16[M, 40], b: f16[40, N], out: Out[f32[M, N]]):
+    for m in grid(tiles(M)):
+        acc = tw.zeros(m, N)
+        for k in tiles(40):
+            acc += a[m, k] @ b[k, :]
+        out[m, :] = acc / acc.sum(N)
+
+
+def test_a_carried_row_whose_positions_never_meet_has_no_limit(compiled):
+    ramp = np.arange(16385, dtype=np.float32)
+    total, steps = compiled(decaying_row)(np.stack([4 * ramp, 2 * ramp, ramp]))
+    np.testing.assert_array_equal(total, 3 * ramp)
+    assert steps == 3
+    shares = compiled(normed_product)(np.ones((3, 40), np.float16), np.ones((40, 512), np.float16))
+    np.testing.assert_array_equal(shares, np.full((3, 512), 1 / 512))

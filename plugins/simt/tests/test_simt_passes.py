@@ -42,6 +42,28 @@ def decaying(x: f32[M, N], out: Out[f32[N]]):
 
 
 @kernel
+def nested_regions(x: f32[M, N], out: Out[f32[N]]):
+    total, weight = x[0, :], 0.0
+    for m in tiles(M):
+        for rows in tiles(m):
+            total += x[rows, :].sum(rows) * weight
+        weight += x[m, 0].sum(m) + m.start
+    while weight > 1:
+        if weight > 8:
+            total = total * 0.5 + indices(N)
+        weight = weight / 2
+    out[:] = total / total.sum(N) + weight
+
+
+@kernel
+def recentred(x: f32[M, N], out: Out[f32[N]]):
+    total = zeros(N)
+    for m in range(M):
+        total = total - total.max(N) + x[m, :]
+    out[:] = total
+
+
+@kernel
 def shifted(x: bf16[M, N], out: Out[f32[M]]):
     for m in grid(tiles(M)):
         out[m] = exp(x[m, :] - x[m, :].max(N)).sum(N)
@@ -57,6 +79,7 @@ OWN = [
     Case("shifted", "", shifted, hard_rows, None),
     Case("shifted-nothing", "", shifted, lambda d: (d.floats(3, 0, dtype=bf16),), None),
     Case("residual_in_place", "", residual_in_place, lambda d: (d.floats(5, 45), d.floats(5, 45)), None),
+    Case("nested_regions", "", nested_regions, lambda d: (d.floats(15, 45, mean=3),), None),
     Case("both_ways", "", both_ways, lambda d: (d.floats(37, 45),), None),
 ]
 
@@ -87,7 +110,7 @@ def check_pass(monkeypatch):
 def test_streaming_every_fixed_and_whole_axis(case, check_pass):
     def streamed(program):
         program = hoist_dot_sides(reduce_thin_dots(program))
-        looped, held = stream(program, long_axes(program))
+        looped, held = stream(program, long_axes(program), reruns=True)
         assert long_axes(looped) <= held
         return looped
 
@@ -150,11 +173,35 @@ def test_threads_that_cover_a_range_and_only_count_take_tiles(kernel, is_tiled, 
 
 
 @pytest.mark.parametrize(
-    ("kernel", "is_held"), [(residual_in_place, False), (both_ways, False), (mirrored, True), (decaying, True)]
+    ("kernel", "reruns", "is_held"),
+    [
+        (residual_in_place, False, False),
+        (both_ways, False, False),
+        (mirrored, True, True),
+        (decaying, False, True),
+        (decaying, True, False),
+        (nested_regions, True, False),
+        (recentred, True, True),
+    ],
 )
-def test_only_what_cannot_be_recomputed_is_held(kernel, is_held):
+def test_only_what_cannot_be_recomputed_is_held(kernel, reruns, is_held):
     program = first_variant(kernel)
-    assert bool(stream(program, long_axes(program))[1]) == is_held
+    assert bool(stream(program, long_axes(program), reruns)[1]) == is_held
+
+
+def test_a_chain_of_three_hundred_branches_is_run_again():
+    unrolled = tuple(range(300))
+
+    @kernel
+    def chain(x: f32[N], out: Out[f32[N]], level: tw.i32):
+        value = x[:]
+        for step in unrolled:
+            if level > step:
+                value = value * value
+        out[:] = value
+
+    program = first_variant(chain)
+    assert not stream(program, long_axes(program), reruns=True)[1]
 
 
 def test_a_maximum_and_the_sum_shifted_by_it_take_one_pass():

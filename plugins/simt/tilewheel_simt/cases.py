@@ -40,6 +40,8 @@ class Case:
     """A streamed whole axis that is long. Accesses along it may ask for a stride of 1."""
     dense_axis: Axis | None = None
     """A whole axis that is held, and along which accesses may ask for the same."""
+    reruns: bool = False
+    """Whether a loop that carries a streamed axis runs again for each tile of it."""
 
     def dimension(self, memory: ir.Memory) -> int:
         """The one along which `memory` is taken to be contiguous."""
@@ -112,10 +114,10 @@ def thin_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
 
 
 def usual_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
-    """The fastest first. The last takes any call."""
+    """The fastest first, and the most general last."""
     if ir.nodes_of(program, ir.Dot):
         aligned = dot_cases(program)
-        yield from (*aligned, Case(False, aligned[-1].limits))
+        yield from (*aligned, _general_case(program, aligned[-1].limits))
         return
     unbounded = unbounded_axes(program)
     _, held = stream(program, unbounded)
@@ -139,4 +141,12 @@ def usual_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
             yield from (Case(is_aligned, limits, conditions=is_long, long_axis=row) for is_aligned in (True, False))
     if row is None or row in held:
         yield Case(True, limits)
-    yield Case(False, limits)
+    yield _general_case(program, limits)
+
+
+def _general_case(program: ir.Program, limits: Mapping[Axis, int]) -> Case:
+    """With those of `limits` that running loops again does not lift."""
+    held = stream(program, unbounded_axes(program), reruns=True)[1] if limits else set()
+    if held >= limits.keys():
+        return Case(False, limits)
+    return Case(False, {axis: most for axis, most in limits.items() if axis in held}, reruns=True)

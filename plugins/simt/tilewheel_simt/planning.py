@@ -26,7 +26,7 @@ _LONGEST_DOT_AXES = (256, 64)
 def plan(program: ir.Program, machine: Machine, has_own_products: bool = False) -> list[Kernel]:
     """The first kernel whose conditions hold is the one to launch.
 
-    The last has none, unless the program carries a whole axis of run-time extent, which limits that extent.
+    The last has none, unless the program must hold a whole axis of run-time extent, which limits that extent.
     With `has_own_products`, the backend puts its own kernels for aligned matrix products before the last.
     """
     program = prepare(program, machine)
@@ -73,7 +73,7 @@ def streamed(program: ir.Program, case: Case, longest: int = _LONGEST_DOT_AXES[0
     for shape in shapes:
         while math.prod(map(size, shape)) > MOST_HELD * (4 if has_dots else 1):
             long.add(max(shape, key=lambda axis: (axis not in case.limits, size(axis))))
-    program = stream(program, long)[0]
+    program = stream(program, long, case.reruns)[0]
     # Beside a product's result there is room only for vectors, such as a bias.
     return load_early(program, 1 if has_dots else max([1, *map(len, tile_shapes(program))]))
 

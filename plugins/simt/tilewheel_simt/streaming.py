@@ -18,6 +18,7 @@ from tilewheel_simt.folds import (
     continue_shifted_sum,
     shifted_sums,
 )
+from tilewheel_simt.rerunning import Rerun, can_rerun, with_axes
 
 
 class _MustHold(Exception):
@@ -27,12 +28,15 @@ class _MustHold(Exception):
         self.axes = set(axes)
 
 
-def stream(program: ir.Program, axes: Collection[Axis]) -> tuple[ir.Program, set[Axis]]:
-    """A program with no values along `axes`, apart from those axes, also returned, that have to be held whole."""
+def stream(program: ir.Program, axes: Collection[Axis], reruns: bool = False) -> tuple[ir.Program, set[Axis]]:
+    """A program with no values along `axes`, apart from those axes, also returned, that have to be held whole.
+
+    With `reruns`, what loops and branches give is computed again too, where it can be.
+    """
     held: set[Axis] = set()
     while remaining := set(axes) - held:
         try:
-            body = _Streamer(program, remaining).block(program.grid.body)
+            body = _Streamer(program, remaining, reruns).block(program.grid.body)
         except _MustHold as refusal:
             held |= refusal.axes
         else:
@@ -50,17 +54,24 @@ def _same_cells(first: Load | Store, second: Load | Store) -> bool:
     return one.kind is ir.AccessKind.TENSOR and one == other
 
 
+def _tile_axes(chain: Chain) -> dict[Axis, Axis]:
+    """For each axis that the chain streams, the tile axis in its place."""
+    return {scope.axis: scope.level.axis for scope in chain if scope.axis and scope.level}
+
+
 class _Streamer:
-    def __init__(self, program: ir.Program, axes: set[Axis]) -> None:
-        self.axes = axes
+    def __init__(self, program: ir.Program, axes: set[Axis], reruns: bool) -> None:
+        self.axes, self.reruns = axes, reruns
         self.users = ir.users(program)
-        self.places = {node: place for place, node in enumerate(ir.walk(program))}
+        self.places = {value: place for place, node in enumerate(ir.walk(program)) for value in ir.results(node)}
         self.scanned = {node.over for node in ir.nodes_of(program, Scan)}
         self.shifted_sums = shifted_sums(program)
         self.replaced: dict[Value, Value] = {}
         self.writes: Counter[ir.Memory] = Counter()
         self.writes_before: dict[Load, int] = {}
         self.reread: list[Load] = []
+        self.regions: dict[Value, ir.Loop | ir.If] = {}
+        """For each streamed result of a loop or a branch, what to run again."""
 
     def long(self, values: Iterable[Value]) -> list[Axis]:
         """Their streamed axes in the order of nesting. A running sum is carried by the innermost loop."""
@@ -95,7 +106,10 @@ class _Streamer:
     def node(self, node: Node, outside: Scope) -> None:
         if isinstance(node, ir.Loop | ir.If):
             if long := self.long(ir.results(node)):
-                raise _MustHold(long)
+                if not (self.reruns and can_rerun(node, self.axes)):
+                    raise _MustHold(long)
+                self.put_off(node, long[0], outside)
+                return
             if isinstance(node, ir.Loop):
                 self.writes.update(_written(node.body))
                 node = replace(node, body=self.block(node.body))
@@ -114,6 +128,25 @@ class _Streamer:
             self.writes.update(_written([node]))
         elif isinstance(node, Load):
             self.writes_before[node] = self.writes[node.memory]
+
+    def put_off(self, region: ir.Loop | ir.If, axis: Axis, outside: Scope) -> None:
+        """Runs a region for its results that lack `axis`, and leaves the others to the loops that need them."""
+        rerun = Rerun(axis, None, lambda value: self.replaced.get(value, value))
+        outside.nodes.append(rerun.region(region))
+        for result in ir.results(region):
+            if axis in result.axes:
+                self.regions[result] = region
+            else:
+                self.replaced[result] = rerun.copies[result]
+
+    def rerun(self, result: Value, chain: Chain) -> Value:
+        """The result of a region that was put off, for the current tile."""
+        scope, region = chain[-1], self.regions[result]
+        assert scope.axis and scope.level
+        rerun = Rerun(scope.axis, scope.level.axis, lambda value: self.copy(value, chain))
+        scope.nodes.append(rerun.region(region))
+        scope.copies.update({each: rerun.copies[each] for each in ir.results(region) if each in self.regions})
+        return scope.copies[result]
 
     def effects(self, nodes: Sequence[Node], outside: Scope) -> None:
         self.reread = []
@@ -163,33 +196,33 @@ class _Streamer:
         return scope.copies[value]
 
     def arithmetic_before(self, value: Value, scope: Scope) -> list[Value]:
-        """The maps like `value` that lead to it, in order. Unrolled kernels hold chains too long for recursion."""
+        """The maps and regions' results like `value` that lead to it, in order.
+
+        Unrolled kernels hold chains too long for recursion.
+        """
         found, pending = {value}, [value]
         while pending:
-            args = (arg for arg in ir.inputs(pending.pop()) if isinstance(arg, Map) and arg.axes == value.axes)
-            pending += (fresh := [arg for arg in dict.fromkeys(args) if arg not in found and arg not in scope.copies])
+            args = [arg for arg in self.sources(pending.pop()) if arg.axes == value.axes and arg not in scope.copies]
+            fresh = [arg for arg in args if (isinstance(arg, Map) or arg in self.regions) and arg not in found]
+            pending += dict.fromkeys(fresh)
             found.update(fresh)
         return sorted(found - {value}, key=self.places.__getitem__)
 
-    def renamed(self, axes: Iterable[Axis], chain: Chain) -> tuple[Axis, ...]:
-        current = {scope.axis: scope.level.axis for scope in chain if scope.level}
-        return tuple(current.get(axis, axis) for axis in axes)
+    def sources(self, value: Value) -> Sequence[Value]:
+        """What it is computed from; for a region's result, all that the region reads from outside."""
+        if value not in self.regions:
+            return ir.inputs(value)
+        nodes = list(ir.walk([self.regions[value]]))
+        own = {each for node in nodes for each in ir.results(node)}
+        return [arg for node in nodes for arg in ir.inputs(node) if arg not in own]
 
     def rebuilt(self, node: Node, chain: Chain) -> Node:
         node = ir.substitute(node, {value: self.copy(value, chain) for value in ir.inputs(node)})
-        if not isinstance(node, Value):
-            return node
-        node = replace(node, axes=self.renamed(node.axes, chain))
-        match node:
-            case Index(axis, "lanes"):
-                return replace(node, axis=self.renamed([axis], chain)[0])
-            case Reduce(over=axes):
-                return replace(node, over=self.renamed(axes, chain))
-            case Scan(over=axis) | Dot(over=axis):
-                return replace(node, over=self.renamed([axis], chain)[0])
-        return node
+        return with_axes(node, _tile_axes(chain)) if isinstance(node, Value) else node
 
     def compute(self, value: Value, chain: Chain) -> Value:
+        if value in self.regions:
+            return self.rerun(value, chain)
         removed = value.over if isinstance(value, Reduce) else (value.over,) if isinstance(value, Dot) else ()
         if long := sorted(self.axes.intersection(removed), key=lambda axis: (axis in self.scanned, axis.order)):
             assert isinstance(value, Reduce | Dot)
@@ -209,7 +242,7 @@ class _Streamer:
 
     def fold(self, value: Reduce | Dot, long: list[Axis], chain: Chain) -> Value:
         """A loop over the first of `long` that carries the result so far."""
-        axes = self.renamed(value.axes, chain)
+        axes = tuple(_tile_axes(chain).get(axis, axis) for axis in value.axes)
         addend = self.copy(value.addend, chain) if isinstance(value, Dot) and value.addend else None
         inner = self.open(long[0], chain, value)
         carrier = Carrier(inner, value, axes)
