@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import tilewheel as tw
 import tilewheel_tensix as tensix
+from tilewheel import ir
+from tilewheel.frontend import trace
 from tilewheel.testing import CASES, Data, cases, check, example_cases
 from tilewheel_tensix.printing.host import MATRIX_TOLERANCE
 from tilewheel_tensix.spatial import Matmul, Multicast, walk
+from tilewheel_tensix.vector import operations
 
 HERE = Path(__file__).parent
 UNUSUAL = runpy.run_path(str(HERE / "unusual.py"))
@@ -112,3 +115,23 @@ def test_padding_that_is_nan_stays_out_of_a_dot_of_infinities(examples, on_numpy
 def test_a_bf16_nan_becomes_an_infinity(examples, on_numpy):
     x = np.array([np.nan, 1], tw.bf16.numpy)
     assert on_numpy(examples.add)(x, x).tolist() == [np.inf, 2]
+
+
+@tw.kernel
+def floors(x: tw.f32[3], out: tw.Out[tw.f32[3]]):
+    out[:] = tw.floor(x[:])
+
+
+def test_a_new_function_is_refused_until_it_has_its_row(monkeypatch):
+    def rename(node, _):
+        return [replace(node, op="trunc")] if isinstance(node, ir.Map) and node.op == "floor" else None
+
+    monkeypatch.setitem(ir.OPS, "trunc", ir.Op("trunc", 1, "float", np.trunc))
+    program, arrays = ir.rewrite(trace(floors), rename), {"x": np.float32([-1.5, 2.5, 7]), "out": np.zeros(3, "f")}
+    with pytest.raises(tw.LowerError, match="has no `trunc` of f32") as caught:
+        tensix.lower_to_spatial(program, tensix.chip())
+    assert "tw.floor" in caught.value.location.text
+    rows = operations._TABLES["float"]
+    monkeypatch.setitem(rows, "trunc", lambda v, x: v("sign_onto", x, rows["floor"](v, v("magnitude", x))))
+    tensix.run_on_numpy(tensix.lower_to_spatial(program, tensix.chip()), arrays, {})
+    assert arrays["out"].tolist() == [-1, 2, 7]

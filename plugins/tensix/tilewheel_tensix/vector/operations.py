@@ -94,6 +94,7 @@ def _integer_table(less: Spelling) -> dict[str, Spelling]:
     }
 
 
+# By the kind of the last argument. An operation with no row here falls to the writer, and so to tilewheel_scalar.h.
 _TABLES: dict[str, dict[str, Spelling]] = {
     "float": {
         "add": Builder.plus,
@@ -108,14 +109,24 @@ _TABLES: dict[str, dict[str, Spelling]] = {
         "isnan": lambda v, x: _truth(v, v("bit_not", is_number(v, x))),
         "div": lambda v, a, b: floats.quotient(v, a, b, floats.reciprocal(v, b)),
         "pow": floats.power,
-        **{
-            function.__name__: function
-            for function in (
-                *(floats.maximum, floats.minimum, floats.reciprocal, floats.quotient, floats.floor, floats.ceil),
-                *(floats.exp, floats.exp2, floats.expm1, floats.log, floats.log2, floats.log1p),
-                *(floats.sqrt, floats.rsqrt, floats.tanh, floats.erf, floats.sin, floats.cos),
-            )
-        },
+        "maximum": floats.maximum,
+        "minimum": floats.minimum,
+        "reciprocal": floats.reciprocal,
+        "quotient": floats.quotient,
+        "floor": floats.floor,
+        "ceil": floats.ceil,
+        "exp": floats.exp,
+        "exp2": floats.exp2,
+        "expm1": floats.expm1,
+        "log": floats.log,
+        "log2": floats.log2,
+        "log1p": floats.log1p,
+        "sqrt": floats.sqrt,
+        "rsqrt": floats.rsqrt,
+        "tanh": floats.tanh,
+        "erf": floats.erf,
+        "sin": floats.sin,
+        "cos": floats.cos,
     },
     "signed": _integer_table(_signed_less)
     | {
