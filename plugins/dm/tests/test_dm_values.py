@@ -1,5 +1,6 @@
 """The printed TCL, evaluated by the vendor's runtime, against the interpreter."""
 
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -7,9 +8,11 @@ import numpy as np
 import pytest
 import tilewheel as tw
 import tilewheel_dm as dm
-from tilewheel import Exclusive, InOut, Out, dims, f32, grid, i32, kernel, tiles, u32, where, zeros
+from tilewheel import Exclusive, InOut, Out, dims, f32, grid, i32, ir, kernel, tiles, u32, where, zeros
+from tilewheel.frontend import trace
 from tilewheel.testing import CASES, cases, check, example_cases
 from tilewheel.testing.random_kernels import random_kernel
+from tilewheel_dm.lowering import numbers
 
 EXAMPLES = Path(__file__).parents[3] / "examples/kernels/src/tilewheel_examples/kernels.py"
 M, N = dims("M N")
@@ -140,3 +143,23 @@ def test_a_scalar_that_was_built_in_must_be_passed(vendor):
     np.testing.assert_array_equal(fibonacci(x, steps=10), 89)
     with pytest.raises(ValueError, match="steps is 4, but it was built for dm as 10"):
         fibonacci(x, steps=4)
+
+
+@tw.kernel
+def floors(x: tw.f32[3], out: tw.Out[tw.f32[3]]):
+    out[:] = tw.floor(x[:])
+
+
+def test_a_new_function_is_refused_until_it_has_its_row(vendor, monkeypatch):
+    def rename(node, _):
+        return [replace(node, op="trunc")] if isinstance(node, ir.Map) and node.op == "floor" else None
+
+    monkeypatch.setitem(ir.OPS, "trunc", ir.Op("trunc", 1, "float", np.trunc))
+    program, arrays = ir.rewrite(trace(floors), rename), {"x": np.float32([-1.5, 2.5, 7]), "out": np.zeros(3, "f")}
+    with pytest.raises(tw.LowerError, match="has no `trunc` of f32") as caught:
+        dm.make_plan(program)
+    assert "tw.floor" in caught.value.location.text
+    rows = numbers._FLOAT_COMPOSITES
+    monkeypatch.setitem(rows, "trunc", lambda do, x: do.select(x, "<", 0.0, rows["ceil"](do, x), rows["floor"](do, x)))
+    dm.simulator(dm.RNGD)(program, dm.lower(program, dm.RNGD, {}))(arrays, {}, {})
+    assert arrays["out"].tolist() == [-1, 2, 7]

@@ -111,18 +111,29 @@ def schedule(results: Collection[Tensor]) -> Block:
 def _statement(root: Tensor, users: Mapping[Tensor, set[Tensor | None]], depths: Mapping[Tensor, int]) -> Statement:
     if not isinstance(root.op, Computed):
         return Statement((root,), root.args)
-    path = [root]
-    while len(path) < _MAX_CHAIN and not isinstance(path[0].op, Contraction | Broadcast):
-        args = path[0].args[isinstance(path[0].op, Select) :]
+    chain = _longest_chain(root, users, depths)
+    while len(chain) > 1 and not _is_allowed(chain):
+        del chain[0]
+    return Statement(tuple(chain), _reads(chain))
+
+
+def _longest_chain(
+    root: Tensor, users: Mapping[Tensor, set[Tensor | None]], depths: Mapping[Tensor, int]
+) -> list[Tensor]:
+    """Follows the deepest arguments back from `root`, while nothing else uses them and the reads are few enough."""
+    chain, reads = [root], set[Tensor]()
+    while len(chain) < _MAX_CHAIN and not isinstance(chain[0].op, Contraction | Broadcast):
+        args = chain[0].args[isinstance(chain[0].op, Select) :]
         fusable = [arg for arg in args if isinstance(arg.op, Vector | Select | Reduction | Contraction)]
-        if not (fusable := [arg for arg in fusable if arg.home is root.home]):
+        deepest = max((arg for arg in fusable if arg.home is root.home), key=depths.__getitem__, default=None)
+        if deepest is None or not users[deepest].issubset(chain):
             break
-        path.insert(0, max(fusable, key=depths.__getitem__))
-    for first in range(len(path) - 1):
-        chain = path[first:]
-        if all(users[each] <= set(chain) for each in chain[:-1]) and _is_allowed(chain):
-            return Statement(tuple(chain), _reads(chain))
-    return Statement((root,), _reads([root]))
+        reads.update(arg for arg in chain[0].args if not arg.is_immediate)
+        reads.discard(deepest)
+        if len(reads) > _MAX_READS:
+            break
+        chain.insert(0, deepest)
+    return chain
 
 
 def _reads(chain: Sequence[Tensor]) -> tuple[Tensor, ...]:
