@@ -1,5 +1,6 @@
 """Each rewrite and fast path of the CPU backend, at the sizes that set it off and at its edges."""
 
+import itertools
 import runpy
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from tilewheel import (
     f32,
     f64,
     grid,
+    i8,
+    i16,
     i32,
     kernel,
     log,
@@ -97,6 +100,49 @@ def test_transposes_of_every_size_of_element(target, dtype, transposing, between
         compiled(x, got[:, 3 : 3 + width])
         np.testing.assert_array_equal(got, expected)
     np.testing.assert_array_equal(compiled(x[:200, :300].T, np.zeros((200, 300), dtype)), x[:200, :300])
+
+
+@kernel
+def shifted_rows(x: Bits[B, M, N], out: Out[Bits[B, M, N]], peaks: Out[Bits[B, M]], shift: i32):
+    for b, m in grid(range(B), tiles(M)):
+        row = padded(x, 7)[b, m + shift, :]
+        out[b, m, :], peaks[b, m] = row, row.max(N)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32, np.float64])
+def test_column_major_arguments_move_in_bands(target, dtype, between_guard_pages):
+    for options in ({}, {"tile": 300}) if dtype is np.float32 else ({},):
+        compiled = tw.compile(shifted_rows, target, options)
+        for m, n, shift, step in [(2, 2, 0, 1), (333, 131, 0, 1), (333, 3, 1, -1), (700, 70, -1, 2), (0, 5, 0, 1)]:
+            x = whole_numbers(2, n * abs(step), m, dtype=dtype, low=0, high=250).swapaxes(1, 2)[:, :, ::step]
+            expected = tw.interpret(shifted_rows)(x, shift=shift)
+            for at_end in (True, False):
+                out = between_guard_pages(np.zeros((2, n, m), dtype).swapaxes(1, 2)[:, :, :: np.sign(step)], at_end)
+                got = compiled(between_guard_pages(x, at_end), out, shift=shift)
+                np.testing.assert_equal(got, expected)
+
+
+Wide = one_of(f32, f64)
+
+
+@kernel
+def doubled_rows(x: Wide[M, N], out: Out[Wide[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = 2 * x[m, n]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("width", "pitch", "start"),
+    [(64, 64, 0), (64, 64, 4), (1001, 1008, 0), (1001, 1004, 4), (1001, 1002, 1), (20, 24, 0)],
+)
+def test_outputs_large_enough_to_pass_the_cache_by(target, dtype, width, pitch, start):
+    x = whole_numbers((17 << 20) // np.dtype(dtype).itemsize // width, width, dtype=dtype)
+    memory = np.full(len(x) * pitch + 32, 9, dtype)
+    start += -memory.ctypes.data % 64 // memory.itemsize
+    out = memory[start : start + len(x) * pitch].reshape(-1, pitch)[:, :width]
+    assert (tw.compile(doubled_rows, target, {"threads": 4})(x, out) == 2 * x).all()
+    assert (memory == 9).sum() == memory.size - x.size
 
 
 @kernel
@@ -223,6 +269,55 @@ def test_shallow_steps_and_a_batch_that_shares_one_side(target, batch, m, n, k, 
     tw.compile(small_steps, target)(a, b, out[:, :m])
     np.testing.assert_array_equal(out[:, :m], a @ b)
     assert (out[:, m] == 9).all()
+
+
+Left, Right = one_of(i8, u8, i16), one_of(i8, u8, i16)
+
+
+@kernel
+def byte_product(a: Left[M, K], b: Right[K, N], out: Out[i32[M, N]], step: i32):
+    for m, n in grid(tiles(M), tiles(N)):
+        acc = zeros(m, n, dtype=i32)
+        for start in range(0, K, step):
+            for k in tiles(start, min(start + step, K)):
+                acc += a[m, k].to(i32) @ b[k, n].to(i32)
+        out[m, n] = acc
+
+
+@pytest.mark.parametrize(("left", "right"), [("i1", "i1"), ("u1", "i1"), ("i1", "u1"), ("u1", "u1")])
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+def test_dots_of_bytes_are_exact(target, left, right, orders, between_guard_pages):
+    compiled = tw.compile(byte_product, target)
+    shapes = [(1, 70, 9001), (3, 33, 7), (13, 21, 515), (40, 2, 301), (55, 150, 1702), (64, 64, 64), (7, 9, 0)]
+    for (m, n, k), step in itertools.product(shapes, (10_000, 7, 32)):
+        a, b = (whole_numbers(*shape, dtype="u1", low=0, high=256) for shape in ((m, k), (k, n)))
+        a[0], b[:, 0], a[-1], b[:, -1] = 128, 128, 255, 127
+        a, b = a.view(left).copy(orders[0]), b.view(right).copy(orders[1])
+        got = compiled(between_guard_pages(a, True), between_guard_pages(b, True), step=step)
+        np.testing.assert_array_equal(got, a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize(("left", "right"), [("i2", "i2"), ("i2", "i1"), ("u1", "i2")])
+def test_dots_of_16_bit_integers_wrap_as_i32_does(target, left, right, between_guard_pages):
+    compiled, random = tw.compile(byte_product, target), np.random.default_rng(0)
+    for (m, n, k), orders in itertools.product([(1, 70, 901), (40, 2, 301), (55, 150, 770)], ["CC", "CF", "FC", "FF"]):
+        a, b = (random.integers(-(2**15), 2**15, shape) for shape in ((m, k), (k, n)))
+        a[0], b[:, 0] = -(2**15), -(2**15)
+        a, b = a.astype(left, orders[0]), b.astype(right, orders[1])
+        got = compiled(between_guard_pages(a, True), between_guard_pages(b, True), step=k)
+        np.testing.assert_array_equal(got, a.astype("i4") @ b.astype("i4"))
+
+
+@pytest.mark.parametrize("emulates", [False, True])
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+def test_thin_dots_of_bf16_pairs(avx512, emulates, orders, between_guard_pages):
+    compiled = tw.compile(EXAMPLES["matmul_split_k"], avx512, {"emulate_bf16_dot": emulates})
+    for m, n, k in [(1, 70, 1001), (3, 33, 7), (4, 16, 1), (13, 21, 515), (40, 2, 302)]:
+        a, b = whole_numbers(m, k), whole_numbers(k, n)
+        sides = (
+            between_guard_pages(x.astype(tw.bf16.numpy, order), True) for x, order in zip((a, b), orders, strict=True)
+        )
+        np.testing.assert_array_equal(compiled(*sides), a @ b)
 
 
 @kernel

@@ -13,12 +13,20 @@ from tilewheel_cpu.planning import Plan
 from tilewheel_cpu.targets import ISA_FLAGS, CpuTarget
 
 _FLAGS = ("-std=gnu11", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi")
+_STAND_INS = {"bf16_pairs": "f32", "i8_quads": "i16_pairs", "u8_quads": "i16_pairs"}
+"""For the builds of tw_cpu_dot.c whose instructions only some AVX-512 processors have."""
 
 
 @functools.cache
 def _runtime() -> Mapping[str, str]:
     files = sorted((resources.files(__package__) / "runtime").iterdir(), key=lambda file: file.name)
     return {file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith((".c", ".h"))}
+
+
+def _dot_builds(kind: str, isa: str) -> list[str]:
+    if kind in _STAND_INS:
+        return [kind] * (isa == "avx512") + _dot_builds(_STAND_INS[kind], isa)
+    return ["i32" if (kind, isa) == ("i16_pairs", "baseline") else kind]
 
 
 def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions) -> NativeArtifact:
@@ -29,13 +37,10 @@ def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions)
         table = ("-DTW_ALL_ISAS" if len(target.isas) > 1 else "-DTW_ONLY_ISA",) if isa == target.isas[0] else ()
         sources.append(Source(f"{plan.program.symbol}.c", text, (*flags, *table)))
         sources.append(Source("tw_cpu_lines.c", runtime["tw_cpu_lines.c"], flags))
-        if plan.transposes:
+        if plan.transposes or plan.bands:
             sources.append(Source("tw_cpu_transpose.c", runtime["tw_cpu_transpose.c"], flags))
-        kinds = {product.kind for product in plan.products.values()}
-        if "pairs" in kinds:
-            kinds = kinds - ({"pairs"} if isa != "avx512" else set()) | {"f32"}
-        for kind in sorted(kinds):
-            emulation = ("-DTW_EMULATE_BF16_DOT",) if kind == "pairs" and options.emulate_bf16_dot else ()
+        for kind in sorted({kind for product in plan.products.values() for kind in _dot_builds(product.kind, isa)}):
+            emulation = ("-DTW_EMULATE_BF16_DOT",) if kind == "bf16_pairs" and options.emulate_bf16_dot else ()
             sources.append(Source("tw_cpu_dot.c", runtime["tw_cpu_dot.c"], (*flags, f"-DTW_DOT_{kind}", *emulation)))
     headers = {name: text for name, text in runtime.items() if name.endswith(".h")}
     return NativeArtifact(tuple(sources), headers, link_flags=("-ldl",))

@@ -96,6 +96,9 @@ class Code:
         """Whether this thread adds to a copy of the operand."""
         return f"{self.names.of(memory)}is_copy"
 
+    def is_streamed(self, memory: ir.Memory) -> str:
+        return f"{self.names.of(memory)}is_streamed"
+
     def reserve(self, name: str, c_type: str, factors: Sequence[str]) -> str:
         """Adds an array of the product of `factors` elements to the scratch."""
         size = f"sizeof({c_type})"

@@ -17,6 +17,10 @@ _LANES = 8
 """A middling vector, for estimates that hold for every instruction set."""
 
 
+def operand_bytes(code: Code, operand: ir.Memory) -> str:
+    return " * ".join([f"{operand.dtype.bits / 8}", *map(code.scalar, operand.extents)])
+
+
 class Estimates:
     def __init__(self, code: Code) -> None:
         program, self.code = code.plan.program, code
@@ -30,9 +34,7 @@ class Estimates:
         return f"steps({', '.join(map(self.code.scalar, ir.bounds(level)))}{', 1' * isinstance(level, ir.Tiles)})"
 
     def operand_bytes(self) -> str:
-        operands = self.code.plan.program.operands
-        sizes = (" * ".join([f"{each.dtype.bits / 8}", *map(self.code.scalar, each.extents)]) for each in operands)
-        return " + ".join(sizes) or "0"
+        return " + ".join(operand_bytes(self.code, each) for each in self.code.plan.program.operands) or "0"
 
     def cycles(self) -> str:
         """A rough count for the whole launch, from which it takes its number of threads."""

@@ -164,6 +164,10 @@ class Fusion:
         inlined = sorted((value for value in seen if value in self.inlined), key=self._places.__getitem__)
         return inlined, [value for value in seen if value not in self.inlined]
 
+    def nodes(self, nest: Nest) -> list[Node]:
+        """All that a nest computes."""
+        return [*self.expand(value for root in nest.roots for value in computed_inputs(root))[0], *nest.roots]
+
     def leaves(self, node: Node) -> list[Value]:
         """The scalars and stored tiles that a node reads."""
         return self.expand(self._inputs(node))[1]

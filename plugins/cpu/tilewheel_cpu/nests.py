@@ -97,6 +97,7 @@ class _Row:
 
     def __init__(self, code: Code, nest: Nest, roots: list[ir.Node]) -> None:
         self.code = code
+        self.nest = nest
         self.roots = roots
         self.axis = nest.axes[-1]
         self.is_large = not any(set(nest.axes) < set(other) for other in code.shapes)
@@ -165,9 +166,14 @@ class _Row:
                 self.vectors[value] = f"splat_{c_type}({bare(self.position.of(value))})"
         return self.vectors[value]
 
-    def _spare(self, access: ir.Load | ir.Store) -> str:
-        name = self.code.names.fresh(f"{access.memory.name}_spare")
-        return self.code.reserve(name, memory_type(access.memory.dtype), [self.code.size(self.axis)])
+    def _line(self, access: ir.Load | ir.Store) -> tuple[str, str]:
+        """Its line, and the spare that serves if that is not contiguous."""
+        code, band = self.code, self.code.plan.bands.get((self.nest, access))
+        name, room = code.names.fresh(f"{access.memory.name}_spare"), code.size(self.axis)
+        if band:
+            room = f"band_room({band.condition(code.plan.program)}, {code.size(band.rows)}, {room})"
+        spare = code.reserve(name, memory_type(access.memory.dtype), [room])
+        return self.position.line(access, self.axis, band=band), spare
 
     def _expression(self, node: Value) -> str:
         code = self.code
@@ -184,8 +190,8 @@ class _Row:
                 return spellings.spell(node, list(map(self._vector, args)), is_vector=True)
         assert isinstance(node, ir.Load)
         c_type, name = memory_type(node.dtype), code.names.fresh(f"{node.memory.name}_row")
-        line, fill = self.position.line(node, self.axis), self.position.fill_bits(node)
-        code.line(f"const {c_type}* const {name} = read_line({line}, {self._spare(node)}, {fill});")
+        (line, spare), fill = self._line(node), self.position.fill_bits(node)
+        code.line(f"const {c_type}* const {name} = read_line({line}, {spare}, {fill});")
         self.needs_lanes = True
         return from_memory(f"load_{c_type}({name} + {self.at}, lanes)", node.dtype, is_vector=True)
 
@@ -206,10 +212,14 @@ class _Row:
 
     def _store(self, store: ir.Store) -> None:
         code, dtype = self.code, store.memory.dtype
-        c_type, spare, value = memory_type(dtype), self._spare(store), self._vector(store.value)
+        c_type, value, (walked, spare) = memory_type(dtype), self._vector(store.value), self._line(store)
         line, row = (code.names.fresh(f"{store.memory.name}_{part}") for part in ("line", "row"))
-        code.line(f"const tw_cpu_line {line} = {self.position.line(store, self.axis)};")
-        finish = f"finish_line({line}, {spare});"
+        code.line(f"const tw_cpu_line {line} = {walked};")
+        write, finish = f"store_{c_type}(", f"finish_line({line}, {spare});"
+        if store.memory in code.plan.streamable:
+            streams = code.names.fresh("streams")
+            code.line(f"const bool {streams} = {code.is_streamed(store.memory)} && can_stream({line});")
+            write = f"stream_{c_type}({streams}, "
         if bypasses_cache(code.plan, store):
             bypasses = code.names.fresh("bypasses")
             code.line(f"const bool {bypasses} = is_too_large_to_cache(job) && is_contiguous({line});")
@@ -223,7 +233,7 @@ class _Row:
         # Computed in the body, so that it has read all that it needs before any write.
         stored = code.names.fresh("stored")
         self.body.append(f"const v{c_type} {stored} = {bare(to_memory(value, dtype, is_vector=True))};")
-        self.writes.append(f"store_{c_type}({row} + {self.at}, {stored}, lanes);")
+        self.writes.append(f"{write}{row} + {self.at}, {stored}, lanes);")
         self.after.append(finish)
         self.needs_lanes = True
 
@@ -278,5 +288,7 @@ class _Row:
             code.line(f"const i64 {later} = {self.position.locate(stream, at_start=[self.axis])[1]} + {ahead};")
             scale = f" * {step.numerator}" * (step.numerator != 1) + f" / {step.denominator}" * (step.denominator != 1)
             length = math.ceil(abs(step) * fetches.length)
-            statements.append(f"PREFETCH_SPAN({code.names.of(stream.memory)}, {later} + {part}{scale}, {length});")
+            fetch = f"PREFETCH_SPAN({code.names.of(stream.memory)}, {later} + {part}{scale}, {length});"
+            is_needless = isinstance(stream, ir.Store) and stream.memory in code.plan.streamable
+            statements.append(f"if (!{code.is_streamed(stream.memory)}) {fetch}" if is_needless else fetch)
         return statements

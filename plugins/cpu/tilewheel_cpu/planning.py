@@ -10,6 +10,7 @@ from tilewheel import ir
 from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu.accumulations import Accumulation, find_accumulations
+from tilewheel_cpu.bands import Band, find_bands
 from tilewheel_cpu.exponentials import sweep_exponentials
 from tilewheel_cpu.fusion import Fusion, Nest, Step
 from tilewheel_cpu.layout import Layout
@@ -44,6 +45,16 @@ class Plan:
     @functools.cached_property
     def transposes(self) -> bool:
         return any(nest.crossing for nest in self.nests())
+
+    @functools.cached_property
+    def bands(self) -> dict[tuple[Nest, Node], Band]:
+        return {(nest, band.access): band for nest in self.nests() for band in find_bands(self.fusion, nest)}
+
+    @functools.cached_property
+    def streamable(self) -> list[ir.Memory]:
+        """The outputs whose rows pass the cache by, if they are large. Narrower elements lose by it."""
+        outputs = (each for each in self.program.operands if each.mode is ir.Mode.OUT and each.extents)
+        return [] if self.products or self.transposes else [each for each in outputs if each.dtype.bits >= 32]
 
     def nests(self) -> Iterator[Nest]:
         return (step for arms in self.steps.values() for steps in arms for step in steps if isinstance(step, Nest))

@@ -16,7 +16,7 @@ from tilewheel import ir
 from tilewheel.ir import Axis, Value
 
 from tilewheel_cpu.code import Code
-from tilewheel_cpu.fusion import Nest, Step, computed_inputs, index_inputs, loop_axes
+from tilewheel_cpu.fusion import Nest, Step, index_inputs, loop_axes
 from tilewheel_cpu.layout import direct_form, line_along
 from tilewheel_cpu.planning import Plan
 from tilewheel_cpu.spellings import cost_of
@@ -62,17 +62,13 @@ def _passes(plan: Plan, steps: Sequence[Step]) -> dict[tuple[Axis, ...], list[Ne
     return {axes: nests for axes, nests in passes.items() if not any(set(axes) < set(other) for other in passes)}
 
 
-def _nodes(plan: Plan, nest: Nest) -> list[ir.Node]:
-    return [*plan.fusion.expand(value for root in nest.roots for value in computed_inputs(root))[0], *nest.roots]
-
-
 def _streams(plan: Plan, nests: list[Nest], later: Sequence[Step], around: Sequence[Level]) -> list[Stream]:
     """The accesses that cover the tile in rows, move with a level, and have indices that any pass can work out."""
     unknown = {value for step in later if isinstance(step, ir.Node) for value in ir.results(step)}
     unknown |= {root for step in later if isinstance(step, Nest) for root in step.roots if isinstance(root, Value)}
     streams: dict[object, Stream] = {}
     for nest in nests:
-        for node in _nodes(plan, nest):
+        for node in plan.fusion.nodes(nest):
             if isinstance(node, Stream) and _is_worth_fetching(plan, node):
                 is_known = not any(v.axes or v in unknown for index in node.indices for v in index_inputs(index))
                 is_whole = len(loop_axes(node)) == len(nest.axes)
@@ -152,8 +148,10 @@ def _print_aheads(code: Code, streams: list[Stream], around: Sequence[Level]) ->
 def _share_out(code: Code, nests: list[Nest], aheads: dict[Stream, str]) -> dict[Step, Fetches]:
     reach, volume = code.names.fresh("reach"), " * ".join(map(code.count, nests[0].axes))
     element_bytes = sum(max(1, stream.memory.dtype.bits // 8) for stream in aheads)
-    code.line(f"const i64 {reach} = prefetch_reach(job, {volume} * {element_bytes});")
-    costs = [2 + sum(map(cost_of, _nodes(code.plan, nest))) for nest in nests]
+    last_strides = dict.fromkeys(code.stride(stream.memory, len(stream.indices) - 1) for stream in aheads)
+    are_runs = " && ".join(f"is_run({stride})" for stride in last_strides)
+    code.line(f"const i64 {reach} = {are_runs} ? prefetch_reach(job, {volume} * {element_bytes}) : 0;")
+    costs = [2 + sum(map(cost_of, code.plan.fusion.nodes(nest))) for nest in nests]
     ends = [WHOLE * done // sum(costs) for done in itertools.accumulate(costs, initial=0)]
     parts = zip(nests, itertools.pairwise(ends), strict=True)
     return {nest: Fetches(aheads, reach, start, stop - start) for nest, (start, stop) in parts}

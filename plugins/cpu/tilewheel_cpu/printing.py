@@ -7,7 +7,7 @@ import math
 from tilewheel import ir
 
 from tilewheel_cpu.code import Code
-from tilewheel_cpu.estimates import Estimates
+from tilewheel_cpu.estimates import Estimates, operand_bytes
 from tilewheel_cpu.options import CpuOptions
 from tilewheel_cpu.planning import Plan
 from tilewheel_cpu.scalars import Position
@@ -62,6 +62,9 @@ def _print_memories(code: Code) -> None:
         code.line(f"{'const ' * (operand.mode is ir.Mode.IN)}{c_type}* const {code.names.of(operand)} = {data};")
         for place, stride in enumerate(strides):
             code.line(f"const i64 {code.stride(operand, place)} = {stride};")
+        if operand in code.plan.streamable:
+            total, row = operand_bytes(code, operand), f"sizeof({c_type}) * {code.scalar(operand.extents[-1])}"
+            code.line(f"const bool {code.is_streamed(operand)} = is_streamed(job, &{tensor}, {total}, {row});")
     for memory in program.shared:
         sizes = [ir.constant(extent) or 0 for extent in memory.extents]
         code.reserve(code.names.of(memory), memory_type(memory.dtype), [str(math.prod(sizes))])

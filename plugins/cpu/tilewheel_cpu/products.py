@@ -9,7 +9,7 @@ from tilewheel.ir import Axis
 
 from tilewheel_cpu.layout import Layout, line_along
 
-READABLE = {ir.f32: (ir.f32, ir.bf16, ir.f16, ir.i8), ir.f64: (ir.f64,), ir.i32: (ir.i32, ir.i8, ir.u8)}
+READABLE = {ir.f32: (ir.f32, ir.bf16, ir.f16, ir.i8), ir.f64: (ir.f64,), ir.i32: (ir.i32, ir.i16, ir.i8, ir.u8)}
 """By accumulator, the elements that tw_cpu_dot.c converts as it reads."""
 
 
@@ -35,7 +35,12 @@ class Product:
     @property
     def kind(self) -> str:
         """The build of tw_cpu_dot.c that runs it."""
-        return "pairs" if self.left.value.dtype is self.right.value.dtype is ir.bf16 else self.dot.dtype.name
+        elements = {self.left.value.dtype, self.right.value.dtype}
+        if elements == {ir.bf16}:
+            return "bf16_pairs"
+        if self.dot.dtype is ir.i32 and ir.i32 not in elements:
+            return "i16_pairs" if ir.i16 in elements else f"{self.left.value.dtype}_quads"
+        return self.dot.dtype.name
 
 
 def has_columns(dot: ir.Dot, layout: Layout) -> bool:

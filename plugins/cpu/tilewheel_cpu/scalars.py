@@ -8,6 +8,7 @@ from tilewheel import ir
 from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu import spellings
+from tilewheel_cpu.bands import Band
 from tilewheel_cpu.code import Code, bare
 from tilewheel_cpu.layout import Access, direct_form, line_along
 from tilewheel_cpu.spellings import from_memory, memory_type, to_memory, value_type
@@ -121,7 +122,7 @@ class Position:
         inside, offset = self.locate(access)
         return inside, f"{self.code.names.of(access.memory)}[{offset}]"
 
-    def line(self, access: Access, axis: Axis, skipped: Sequence[int] = ()) -> str:
+    def line(self, access: Access, axis: Axis, skipped: Sequence[int] = (), band: Band | None = None) -> str:
         """The `tw_cpu_line` that an access walks along `axis`, as if the indices at `skipped` were 0."""
         code, memory, line = self.code, access.memory, line_along(access, axis)
         assert line is not None
@@ -131,8 +132,11 @@ class Position:
         first, step = self._linear(form, [axis]), code.polynomial(line.step)
         extent, stride = code.scalar(memory.extents[line.place]), code.stride(memory, line.place)
         fields = f"(char*){code.names.of(memory)}", offset, inside or "true", first, step, extent, stride
-        repeats = f", .repeats = {line.repeats}" * (line.repeats > 1)
-        return f"LINE({memory_type(memory.dtype)}, {', '.join(fields)}, {code.count(axis)}{repeats})"
+        named = f", .repeats = {line.repeats}" * (line.repeats > 1)
+        if band:
+            is_banded = " && ".join([band.condition(code.plan.program), *self.box_is_inside(access)])
+            named += f", .row = {code.at(band.rows)}, .rows = {is_banded} ? {code.count(band.rows)} : 0"
+        return f"LINE({memory_type(memory.dtype)}, {', '.join(fields)}, {code.count(axis)}{named})"
 
     def fill_bits(self, load: ir.Load) -> str:
         if load.fill is None:

@@ -16,7 +16,7 @@ from tilewheel_cpu.products import Product
 from tilewheel_cpu.roles import GATHERED, REDUCED_VECTOR, ROWS, VECTOR, find_roles, find_shapes
 from tilewheel_cpu.sums import Batch
 
-_LONG_RUN, _LARGEST_TILE = 512, 1 << 21
+_LONG_RUN, _LARGEST_TILE, _BAND_COLUMNS = 512, 1 << 21, 256
 _THIN_COMPUTED_DEPTH = 512
 """With few rows, a right side that is computed stays in L1."""
 
@@ -92,9 +92,25 @@ class Tiling:
                 thin = _THIN_COMPUTED_DEPTH if axis is product.dot.over else role.granule
                 if role.order > ROWS.order and axis not in product.outer:
                     return f"({self._volume(product.left.axes)} > 4 ? {self._within_budget(axis, chosen)} : {thin})"
+        wanted = self._within_budget(axis, chosen)
         if strided := self._strided(axis):
-            return f"({strided} ? {GATHERED.most // 2} : {self._within_budget(axis, chosen)})"
-        return self._within_budget(axis, chosen)
+            wanted = f"({strided} ? {GATHERED.most // 2} : {wanted})"
+        return self._for_bands(axis, chosen, wanted) if role.order == VECTOR.order else wanted
+
+    def _for_bands(self, axis: Axis, chosen: Iterable[Axis], otherwise: str) -> str:
+        """A column-major argument needs many rows, and a row-major one beside it many columns."""
+        plan = self.code.plan
+        bands = [band for band in plan.bands.values() if axis in (band.rows, band.columns)]
+        if not bands:
+            return otherwise
+        is_banded = " || ".join(dict.fromkeys(band.condition(plan.program) for band in bands))
+        if all(axis is band.columns for band in bands):
+            return f"({is_banded} ? {_BAND_COLUMNS} : {otherwise})"
+        shapes = (tuple(other for other in axes if other in chosen) for axes in self._shapes if axis in axes)
+        widest = "1"
+        for axes in filter(None, dict.fromkeys(shapes)):
+            widest = f"maximum_i64({widest}, {self._volume(axes)})"
+        return f"({is_banded} ? band_size({widest}) : {otherwise})"
 
     def _strided(self, axis: Axis) -> str:
         """Whether an argument lies across this vector axis, as a column-major one does."""

@@ -1,4 +1,4 @@
-// Built once for each accumulator type and instruction set.
+// Built once for each kind of lane and instruction set.
 //
 // A dot with many rows packs its right side into panels that stay in L2, and multiplies ROWS rows of the left side,
 // read where they lie, by one panel at a time. One with few rows streams the right side once, with no packing.
@@ -79,6 +79,9 @@ static void multiply_panels(const tw_cpu_dot* dot, window part, window next, con
       s.is_hurried = wanted.count > chances;
       wanted.count &= -2;
       wanted.lines[wanted.count] = NULL;
+#if STEPS == 4
+      if (dot->right.element == LEFT_ELEMENT) find_biases(&s);
+#endif
       multiply_strip(&s, part.count);
     }
   }
@@ -123,24 +126,25 @@ static void multiply_each_segment(const tw_cpu_dot* dot) {
 static bool has_few_rows(const tw_cpu_dot* dot) {
   // Each further pass over the right side reads it from L2, which costs less than transposing it, up to a point.
   const bool streams = dot->right.along_depth && dot->depth >= 256 && dot->rows * bytes_of(dot->right.element) <= 48;
-  return dot->rows <= (streams ? MOST_STREAMING_ROWS : MOST_THIN_ROWS);
+  return dot->rows <= (streams && STEPS < 4 ? MOST_STREAMING_ROWS : MOST_THIN_ROWS);
 }
 
 #include "tw_cpu_dot_joining.h"
-#ifndef TW_DOT_pairs
+#if STEPS < 4
 #include "tw_cpu_dot_thin.h"
 #endif
 
 void THIS_DOT(const tw_cpu_dot* dot) {
+#ifdef STAND_IN
+  if (!IS_AVAILABLE) return STAND_IN(dot);
+#endif
   const int64_t few_columns = dot->left.along_depth ? MOST_THIN_ROWS : 0;
   const bool is_thin = has_few_rows(dot) || dot->columns <= few_columns || dot->depth == 0;
   if (dot->segments > 1 && (is_thin || !dot->left.along_depth)) return multiply_each_segment(dot);
-#if !defined(TW_DOT_pairs)
+#if STEPS < 4
   if (is_thin) return multiply_thin(dot);
-#elif defined(TW_EMULATE_BF16_DOT)
-  if (is_thin) return DOT(f32)(dot);
 #else
-  if (is_thin || !tw_cpu_has_bf16_dot) return DOT(f32)(dot);
+  if (is_thin) return STAND_IN(dot);
 #endif
   tw_cpu_dot joined;
   multiply_wide(join_segments(dot, &joined) ? &joined : dot);

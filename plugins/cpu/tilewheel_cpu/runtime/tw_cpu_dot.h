@@ -4,7 +4,7 @@
 
 #include "tw_cpu_vector.h"
 
-typedef enum { SIDE_f64, SIDE_f32, SIDE_f16, SIDE_bf16, SIDE_i32, SIDE_i8, SIDE_u8 } tw_cpu_element;
+typedef enum { SIDE_f64, SIDE_f32, SIDE_i32, SIDE_f16, SIDE_bf16, SIDE_i16, SIDE_i8, SIDE_u8 } tw_cpu_element;
 
 // One side, as contiguous lines that may lie anywhere: in an operand, in pages of one, or in a tile.
 typedef struct {
@@ -35,15 +35,24 @@ INLINE int64_t most_segments(int64_t depth) {
 // Runs the segments that `dot` holds, and leaves it ready for more.
 #define MULTIPLY(kind, dot) (DOT(kind)(&dot), dot.segments = 0, dot.accumulates = true)
 
-// By accumulator. `pairs` takes bf16 on both sides, two steps of depth at a time.
+// By accumulator, or by the pairs or quads of steps that one instruction takes. Quads are named for their left side.
 #define DOT(kind) JOIN(tw_cpu_dot_##kind, TW_ISA)
 void DOT(f32)(const tw_cpu_dot* dot);
 void DOT(f64)(const tw_cpu_dot* dot);
 void DOT(i32)(const tw_cpu_dot* dot);
-#if TW_AVX512
-void DOT(pairs)(const tw_cpu_dot* dot);
+#ifdef __AVX2__
+void DOT(i16_pairs)(const tw_cpu_dot* dot);
 #else
-INLINE void DOT(pairs)(const tw_cpu_dot* dot) { DOT(f32)(dot); }
+INLINE void DOT(i16_pairs)(const tw_cpu_dot* dot) { DOT(i32)(dot); }
+#endif
+#if TW_AVX512
+void DOT(bf16_pairs)(const tw_cpu_dot* dot);
+void DOT(i8_quads)(const tw_cpu_dot* dot);
+void DOT(u8_quads)(const tw_cpu_dot* dot);
+#else
+INLINE void DOT(bf16_pairs)(const tw_cpu_dot* dot) { DOT(f32)(dot); }
+INLINE void DOT(i8_quads)(const tw_cpu_dot* dot) { DOT(i16_pairs)(dot); }
+INLINE void DOT(u8_quads)(const tw_cpu_dot* dot) { DOT(i16_pairs)(dot); }
 #endif
 
 #endif

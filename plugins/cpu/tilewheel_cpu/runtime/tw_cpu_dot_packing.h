@@ -6,18 +6,17 @@ INLINE void pack_across(tw_cpu_element element, const void** lines, window part,
   const int64_t whole = part.count / L * L;
   lines += part.start;
   for (int64_t k = 0; k < part.depth; k += STEPS, panels += PANEL) {
-    const char* later = element_at(lines[smaller(k + AHEAD, part.depth - 1)], element, part.first);
-    const char* later_odd = element_at(lines[smaller(k + AHEAD + 1, part.depth - 1)], element, part.first);
+    const char* later[STEPS];
+    UNROLLED(s, STEPS) later[s] = element_at(lines[smaller(k + AHEAD + s, part.depth - 1)], element, part.first);
     int64_t j = 0;
     for (; j < whole; j += L) {
-      __builtin_prefetch(element_at(later, element, j));
-      if (STEPS == 2) __builtin_prefetch(element_at(later_odd, element, j));
+      UNROLLED(s, STEPS) __builtin_prefetch(element_at(later[s], element, j));
       *(vector*)(panels + (j & -PANEL) * lanes + (j & (PANEL - 1))) =
-          read_across(element, lines + k, part.depth - k, part.first + j, L);
+          as_packed(element, read_across(element, lines + k, part.depth - k, part.first + j, L));
     }
     if (j < part.count)
       *(vector*)(panels + (j & -PANEL) * lanes + (j & (PANEL - 1))) =
-          read_across(element, lines + k, part.depth - k, part.first + j, part.count - j);
+          as_packed(element, read_across(element, lines + k, part.depth - k, part.first + j, part.count - j));
   }
 }
 
@@ -39,13 +38,13 @@ INLINE void pack_along(tw_cpu_element element, const void** lines, window part, 
         block[i] = read_lanes(element, from[i], k, L * STEPS);
       }
       transpose(block);
-      UNROLLED(i, L) *(vector*)(to + i * PANEL) = block[i];
+      UNROLLED(i, L) *(vector*)(to + i * PANEL) = as_packed(element, block[i]);
     }
     if (k < part.depth) {
       vector rest[L];
       for (int i = 0; i < L; ++i) rest[i] = read_lanes(element, from[i], k, part.depth - k);
       transpose(rest);
-      for (int i = 0; i < pieces(part.depth - k, STEPS); ++i) *(vector*)(to + i * PANEL) = rest[i];
+      for (int i = 0; i < pieces(part.depth - k, STEPS); ++i) *(vector*)(to + i * PANEL) = as_packed(element, rest[i]);
     }
   }
 }

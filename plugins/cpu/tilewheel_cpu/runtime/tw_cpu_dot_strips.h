@@ -12,7 +12,20 @@ typedef struct {
   // Cache lines that are needed next, up to a NULL. Fetching one every few steps keeps the queue of misses from filling.
   const char* const* wanted;
   bool is_hurried;  // whether it takes two at a time
+#if STEPS == 4
+  number biases[ROWS];
+#endif
 } strip;
+
+#if STEPS == 4
+static void find_biases(strip* s) {
+  for (int i = 0; i < ROWS; ++i) {
+    s->biases[i] = i < s->count ? 0 : s->biases[i - 1];
+    for (int64_t segment = 0; i < s->count && segment < s->segments; ++segment)
+      s->biases[i] += bias_of(s->rows[segment * s->between_segments + i], s->lanes);
+  }
+}
+#endif
 
 // Keeps the compiler from working out every address beforehand, which takes more registers than there are.
 #define OPAQUE(x) __asm__ volatile("" : "+r"(x))
@@ -40,6 +53,9 @@ INLINE void multiply_strip_of(const int height, const int width, const int unrol
   for (; s->panel_count > 0; --s->panel_count, s->panels += s->between_panels, s->result += PANEL) {
     vector sums[ROWS][VECTORS];
     if (s->accumulates) EACH_SUM(sums[i][j] = row[j]) else UNROLLED(i, height) UNROLLED(j, width) sums[i][j] = splat(0);
+#if STEPS == 4
+    UNROLLED(i, height) UNROLLED(j, width) sums[i][j] -= splat(s->biases[i]);
+#endif
     const number* panel = s->panels;
     const number* const* starts = s->rows;
     int64_t segments = s->segments;

@@ -8,6 +8,24 @@ typedef struct {
   int64_t between_results;  // of one row; 1 unless the lines run along the depth
 } thin_rows;
 
+#define MERGE_SUMS(x, y, step) (LOW_BLOCKS(x, y, step) + HIGH_BLOCKS(x, y, step))
+
+// Sets totals[i] to the sum of the lanes of x[i].
+INLINE void sum_four(const vector x[4], number totals[4]) {
+#if L == 2
+  UNROLLED(i, 4) totals[i] = x[i][0] + x[i][1];
+#else
+  const vector low = MERGE_SUMS(x[0], x[1], 1), high = MERGE_SUMS(x[2], x[3], 1);
+  vector all = MERGE_SUMS(low, high, 2);
+  if (L > 4) all += HIGH_BLOCKS(all, all, 4);
+  if (L > 8) all += HIGH_BLOCKS(all, all, 8);
+  __builtin_memcpy(totals, &all, 4 * sizeof(number));
+#endif
+}
+
+// Into L2: fetches into L1 would take the few slots that the loads themselves wait in.
+#define FETCH(address) __builtin_prefetch(address, 0, 2)
+
 // The right side's lines run along the depth: each result is a sum over lanes, four columns at a time.
 // Later groups of rows find those lines in the cache, and share the fetching of the next ones.
 INLINE void stream_along(tw_cpu_element element, const int height, const thin_rows* t) {
@@ -28,17 +46,20 @@ INLINE void stream_along(tw_cpu_element element, const int height, const thin_ro
       later[c] = element_at(t->lines[smaller(fetched, last)], element, t->start);
       UNROLLED(i, height) sums[i][c] = splat(0);
     }
-#define ADD_PRODUCTS(k, count)                                                                  \
-  UNROLLED(c, GROUP) {                                                                          \
-    const vector right = read_lanes(element, from[c], k, count);                                \
-    UNROLLED(i, height) sums[i][c] += read_lanes(NATIVE, t->rows[first + i], k, count) * right; \
+#define ADD_PRODUCTS(k, count)                                                                                \
+  UNROLLED(c, GROUP) {                                                                                        \
+    const vector right = read_lanes(element, from[c], k, count);                                              \
+    UNROLLED(i, height) {                                                                                     \
+      const vector left = read_bytes(t->rows[first + i] + (u64)(k) / STEPS, pieces(count, STEPS) * sizeof(number)); \
+      sums[i][c] = multiply_add(sums[i][c], left, right);                                                     \
+    }                                                                                                         \
   }
     int64_t k = 0;
     for (; k + per_line <= depth; k += per_line) {
-      UNROLLED(c, GROUP) __builtin_prefetch(element_at(later[c], element, k));
-      _Pragma("GCC unroll 2") for (int part = 0; part < per_line; part += L) ADD_PRODUCTS(k + part, L)
+      UNROLLED(c, GROUP) FETCH(element_at(later[c], element, k));
+      _Pragma("GCC unroll 2") for (int part = 0; part < per_line; part += L * STEPS) ADD_PRODUCTS(k + part, L * STEPS)
     }
-    for (; k < depth; k += L) ADD_PRODUCTS(k, depth - k)
+    for (; k < depth; k += L * STEPS) ADD_PRODUCTS(k, depth - k)
     UNROLLED(i, height) if (first + i < t->count) {
       number totals[GROUP];
       sum_four(sums[i], totals);
@@ -47,29 +68,29 @@ INLINE void stream_along(tw_cpu_element element, const int height, const thin_ro
   }
 }
 
-// The right side's lines cross the depth: a few of them at a time are scaled and added to the results.
-INLINE void add_lines(tw_cpu_element element, const int height, const int group, const thin_rows* t, int first, int64_t k) {
-  enum { MOST = 8 };
-  const void *from[MOST], *later[MOST];
-  vector scales[THIN_ROWS][MOST];
+// The right side's lines cross the depth: `steps` of them at a time are scaled and added to the results.
+enum { MOST_STEPS = 4 };
+INLINE void add_lines(tw_cpu_element element, const int height, const int steps, const thin_rows* t, int first, int64_t k) {
+  const void *from[MOST_STEPS], *later[MOST_STEPS];
+  vector scales[THIN_ROWS][MOST_STEPS];
   number* results[THIN_ROWS];
-  const int64_t columns = t->columns, row_bytes = columns * bytes_of(element);
-  UNROLLED(s, group) {
+  const int64_t columns = t->columns, row_bytes = columns * bytes_of(element), lanes = pieces(steps, STEPS);
+  UNROLLED(s, steps) {
     from[s] = t->lines[t->start + k + s];
-    later[s] = t->lines[t->start + smaller(k + s + (row_bytes < 1024 ? 4 : 1) * group, t->depth - 1)];
-    UNROLLED(i, height) scales[i][s] = splat(t->rows[first + i][k + s]);
+    later[s] = t->lines[t->start + smaller(k + s + (row_bytes < 1024 ? 4 : 1) * steps, t->depth - 1)];
   }
+  UNROLLED(s, lanes) UNROLLED(i, height) scales[i][s] = splat(t->rows[first + i][k / STEPS + s]);
   UNROLLED(i, height) results[i] = t->results[first + i];
-#define ADD_SCALED(j, count)                                       \
-  {                                                                \
-    vector sums[THIN_ROWS];                                        \
-    UNROLLED(i, height) sums[i] = *(vector*)(results[i] + j);      \
-    UNROLLED(s, group) {                                           \
-      __builtin_prefetch(element_at(later[s], element, j));        \
-      const vector right = read_lanes(element, from[s], j, count); \
-      UNROLLED(i, height) sums[i] += scales[i][s] * right;         \
-    }                                                              \
-    UNROLLED(i, height) *(vector*)(results[i] + j) = sums[i];      \
+#define ADD_SCALED(j, count)                                                                    \
+  {                                                                                             \
+    vector sums[THIN_ROWS];                                                                     \
+    UNROLLED(i, height) sums[i] = *(vector*)(results[i] + j);                                   \
+    UNROLLED(s, steps) FETCH(element_at(later[s], element, j));                                 \
+    UNROLLED(s, lanes) {                                                                        \
+      const vector right = read_across(element, from + s * STEPS, steps - s * STEPS, j, count); \
+      UNROLLED(i, height) sums[i] = multiply_add(sums[i], scales[i][s], right);                 \
+    }                                                                                           \
+    UNROLLED(i, height) *(vector*)(results[i] + j) = sums[i];                                   \
   }
   int64_t j = 0;
   for (; j + L <= columns; j += L) ADD_SCALED(j, L)
@@ -77,10 +98,10 @@ INLINE void add_lines(tw_cpu_element element, const int height, const int group,
 }
 
 INLINE void stream_across(tw_cpu_element element, const int height, const thin_rows* t, int first) {
-  enum { GROUP = 4 };
   int64_t k = 0;
-  for (; k + GROUP <= t->depth; k += GROUP) add_lines(element, height, GROUP, t, first, k);
-  for (; k < t->depth; ++k) add_lines(element, height, 1, t, first, k);
+  for (; k + MOST_STEPS <= t->depth; k += MOST_STEPS) add_lines(element, height, MOST_STEPS, t, first, k);
+  for (; k + STEPS <= t->depth; k += STEPS) add_lines(element, height, STEPS, t, first, k);
+  if (STEPS > 1 && k < t->depth) add_lines(element, height, 1, t, first, k);
 }
 
 INLINE void stream(tw_cpu_element element, bool along_depth, const thin_rows* t) {

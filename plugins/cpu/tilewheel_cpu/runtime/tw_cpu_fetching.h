@@ -11,13 +11,16 @@ INLINE i64 next_move(bool* wraps, i64 at, i64 start, i64 stop, i64 step) {
   return *wraps ? start - at : step;
 }
 
+// Fetches take rows to be runs of memory.
+INLINE bool is_run(i64 stride) { return abs_i64(stride) < FEWEST_BAND_ROWS; }
+
 // Whether the operands are too large for the threads' L2.
-INLINE bool is_streaming(const tw_cpu_job* job) { return job->operand_bytes >= 0x1p20 * job->threads; }
+INLINE bool exceeds_l2(const tw_cpu_job* job) { return job->operand_bytes >= 0x1p20 * job->threads; }
 
 // The part of the next tile to fetch, out of 2^16: what L2 has room for, if that is worth the trouble.
 INLINE i64 prefetch_reach(const tw_cpu_job* job, i64 tile_bytes) {
   enum { ROOM = 256 << 10 };
-  if (!is_streaming(job) || tile_bytes > 4 * ROOM) return 0;
+  if (!exceeds_l2(job) || tile_bytes > 4 * ROOM) return 0;
   return tile_bytes <= ROOM ? 1 << 16 : ((i64)ROOM << 16) / tile_bytes;
 }
 

@@ -9,6 +9,7 @@
 
 #include "tw_cpu_atomics.h"
 #include "tw_cpu_fetching.h"
+#include "tw_cpu_streaming.h"
 
 // The current tile along an axis.
 typedef struct {
@@ -70,15 +71,15 @@ INLINE i64 how_often(i64 budget, i64 part) { return part > 1 ? budget >> (64 - _
   }
 
 // The same for a short body, which is unrolled so that the loop and the fetching cost less.
-#define FOR_CHUNKS(j, count, fetch, ...)                               \
-  {                                                                    \
-    i64 j = 0;                                                         \
-    for (; j + 4 * W <= (count);) {                                    \
-      enum { lanes = W, span = 4 * W };                                \
-      fetch;                                                           \
-      UNROLLED_IF_WIDE for (int i = 0; i < 4; ++i, j += W) __VA_ARGS__ \
-    }                                                                  \
-    REST_OF_VECTORS(j, count, fetch, __VA_ARGS__)                      \
+#define FOR_CHUNKS(j, count, fetch, ...)          \
+  {                                               \
+    i64 j = 0;                                    \
+    for (; j + 4 * W <= (count);) {               \
+      enum { lanes = W, span = 4 * W };           \
+      fetch;                                      \
+      FOUR_TIMES({ __VA_ARGS__ j += W; })         \
+    }                                             \
+    REST_OF_VECTORS(j, count, fetch, __VA_ARGS__) \
   }
 
 #define REST_OF_VECTORS(j, count, fetch, ...) \
@@ -94,11 +95,11 @@ INLINE i64 how_often(i64 budget, i64 part) { return part > 1 ? budget >> (64 - _
     __VA_ARGS__                               \
   }
 
-// The baseline build of x86 is a last resort, which is not worth the time to compile it well.
+// GCC 12 drops a pragma to unroll here. The baseline build of x86 is a last resort, not worth the time to compile it well.
 #if W > 4 || !defined(__x86_64__)
-#define UNROLLED_IF_WIDE _Pragma("GCC unroll 4")
+#define FOUR_TIMES(...) __VA_ARGS__ __VA_ARGS__ __VA_ARGS__ __VA_ARGS__
 #else
-#define UNROLLED_IF_WIDE
+#define FOUR_TIMES(...) for (int i = 0; i < 4; ++i) __VA_ARGS__
 #endif
 
 // Hides the lanes past the end of a short tile from a reduction.
@@ -107,6 +108,16 @@ INLINE i64 how_often(i64 budget, i64 part) { return part > 1 ? budget >> (64 - _
 // Whether neighbours along an argument's extent are far apart, and those along the extent before it are not.
 INLINE bool lies_across(tw_tensor tensor, int place) {
   return abs_i64(tensor.strides[place]) >= 16 && abs_i64(tensor.strides[place - 1]) < abs_i64(tensor.strides[place]);
+}
+
+INLINE bool is_column_major(const tw_tensor* tensor, int rows, int columns) {
+  return tensor->strides[rows] == 1 && abs_i64(tensor->strides[columns]) >= FEWEST_BAND_ROWS;
+}
+
+// The rows of a tile that may move in bands, and the elements of its spare.
+INLINE i64 band_size(i64 row_elements) { return minimum_i64(BAND_ROWS, how_often(1 << 19, row_elements)); }
+INLINE i64 band_room(bool is_banded, i64 rows, i64 columns) {
+  return is_banded ? times(minimum_i64(rows, BAND_ROWS), band_pitch(columns)) : columns;
 }
 
 // Each thread of a subgroup whose bit is set in `mask`.

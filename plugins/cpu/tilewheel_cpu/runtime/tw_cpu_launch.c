@@ -10,7 +10,7 @@
 #endif
 
 tw_cpu_level tw_cpu_isa;
-bool tw_cpu_has_bf16_dot;
+bool tw_cpu_has_bf16_dot, tw_cpu_has_byte_dot, tw_cpu_gains_by_streaming;
 static const tw_cpu_pool* pool;
 static const char* const names[] = {"baseline", "avx2", "avx512"};
 
@@ -18,12 +18,15 @@ static tw_cpu_level host_level(void) {
 #ifdef __x86_64__
   unsigned a, b, c, d;
   __builtin_cpu_init();
+  // A core of Intel's servers writes past the cache more slowly than through it.
+  tw_cpu_gains_by_streaming = __builtin_cpu_is("amd");
   const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && c >> 29 & 1;
   if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2"))
     return TW_CPU_BASELINE;
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return TW_CPU_AVX2;
   tw_cpu_has_bf16_dot = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1;
+  tw_cpu_has_byte_dot = __builtin_cpu_supports("avx512vnni");
   return TW_CPU_AVX512;
 #else
   return TW_CPU_BASELINE;

@@ -18,6 +18,7 @@ typedef struct {
   int64_t first, step, extent, stride, count;
   int bytes;
   int repeats;  // if not 0, the step is 1 and each index is divided by this
+  int64_t row, rows;  // unless `rows` is 0, it is one of that many lines that lie one element apart, all in range
 } tw_cpu_line;
 
 #define LINE(T, ...) ((tw_cpu_line){__VA_ARGS__, .bytes = sizeof(T)})
@@ -34,23 +35,39 @@ void tw_cpu_scatter(const tw_cpu_line* line, const void* from);
 // Sets lines[i] to where the line `along` can be read at place i of `across`: in place, or else in `spare`.
 void tw_cpu_read_lines(const void** lines, const tw_cpu_line* along, const tw_cpu_line* across, void* spare, uint64_t fill);
 
+// Lines that lie one element apart are copied a band at a time. An odd pitch spreads a band over the cache's sets.
+enum { BAND_ROWS = 128, FEWEST_BAND_ROWS = 4, FEWEST_BAND_COLUMNS = 8 };
+INLINE i64 band_pitch(i64 count) { return ((count + 15) & -16) | 16; }
+INLINE bool is_banded(tw_cpu_line line) { return line.rows >= FEWEST_BAND_ROWS && line.count >= FEWEST_BAND_COLUMNS; }
+INLINE void* place_in_spare(tw_cpu_line line, void* spare) {
+  return is_banded(line) ? (char*)spare + line.row % BAND_ROWS * band_pitch(line.count) * line.bytes : spare;
+}
+
+// Given the band's first line, and its last.
+#define tw_cpu_read_band JOIN(tw_cpu_read_band, TW_ISA)
+#define tw_cpu_write_band JOIN(tw_cpu_write_band, TW_ISA)
+void tw_cpu_read_band(const tw_cpu_line* first, void* to);
+void tw_cpu_write_band(const tw_cpu_line* last, const void* from);
+
 // Where a line's elements are to be read: in place, or else gathered into `spare`.
 INLINE void* read_line(tw_cpu_line line, void* spare, u64 fill) {
   if (LIKELY(is_contiguous(line))) return line.data + (line.offset + line.first) * line.bytes;
   const tw_cpu_line escaping = line;
-  tw_cpu_gather(&escaping, spare, fill);
-  return spare;
+  if (!is_banded(line)) tw_cpu_gather(&escaping, spare, fill);
+  else if (line.row % BAND_ROWS == 0) tw_cpu_read_band(&escaping, spare);
+  return place_in_spare(line, spare);
 }
 
-// Where they are to be written, for `finish_line` to scatter if that is `spare`.
+// Where they are to be written, for `finish_line` to scatter if that is in `spare`.
 INLINE void* start_line(tw_cpu_line line, void* spare) {
-  return LIKELY(is_contiguous(line)) ? line.data + (line.offset + line.first) * line.bytes : spare;
+  return LIKELY(is_contiguous(line)) ? line.data + (line.offset + line.first) * line.bytes : place_in_spare(line, spare);
 }
 
 INLINE void finish_line(tw_cpu_line line, const void* spare) {
   if (LIKELY(is_contiguous(line))) return;
   const tw_cpu_line escaping = line;
-  tw_cpu_scatter(&escaping, spare);
+  if (!is_banded(line)) tw_cpu_scatter(&escaping, spare);
+  else if ((line.row + 1) % BAND_ROWS == 0 || line.row + 1 == line.rows) tw_cpu_write_band(&escaping, spare);
 }
 
 // Sets to[k * pitch + j] to element k of lines[j].

@@ -1,4 +1,4 @@
-// Built once for each instruction set: loads whose lines cross the vector axis, and the stores beside them.
+// Built once for each instruction set: accesses whose lines cross the vector axis, and the stores beside them.
 #include "tw_cpu_kernel.h"
 
 typedef vi32 vector;
@@ -7,12 +7,6 @@ typedef vi32 vector;
 #include "tw_cpu_blocks.h"
 
 enum { CACHE_LINE = 64 };
-
-#ifdef __AVX2__
-#define STREAM "vmovntps"
-#else
-#define STREAM "movntps"
-#endif
 
 // Narrow elements take a lane each.
 INLINE vector read_elements(int bytes, const char* at, i64 count) {
@@ -36,17 +30,16 @@ INLINE void store_bytes(char* to, vector x) { __builtin_memcpy(to, &x, sizeof x)
 
 // Only whole cache lines can skip the cache.
 INLINE void stream(char* to, const char* from) {
-#ifdef __x86_64__
   UNROLLED(i, CACHE_LINE / (int)sizeof(vector)) {
-    __asm__ volatile(STREAM " %1, %0" : "=m"(((vector*)to)[i]) : "v"(load_bytes(from + i * sizeof(vector))));
+    const vector x = load_bytes(from + i * sizeof(vector));
+    STREAM_REGISTER(to + i * sizeof(vector), x);
   }
-#else
-  __builtin_memcpy(to, from, CACHE_LINE);
-#endif
 }
 
 // Sets block[i][j] to element k + i of from[j], for `length` values of i and a cache line of j.
-INLINE void transpose_block(const int bytes, char block[W][CACHE_LINE], const char* const* from, i64 k, i64 length) {
+// Meanwhile it fetches what lies `ahead` bytes further on.
+INLINE void transpose_block(const int bytes, char block[W][CACHE_LINE], const char* const* from, i64 k, i64 length,
+                            i64 ahead) {
   for (int j = 0; j < CACHE_LINE / bytes; j += bytes == 8 ? 1 : W) {
     if (bytes == 8) {
       for (int i = 0; i < length; ++i) ((u64*)block[i])[j] = ((const u64*)from[j])[k + i];
@@ -54,7 +47,7 @@ INLINE void transpose_block(const int bytes, char block[W][CACHE_LINE], const ch
     }
     vector rows[W];
     UNROLLED(i, W) {
-      PREFETCH(from[j + i], k * bytes + 2 * CACHE_LINE);
+      PREFETCH(from[j + i], k * bytes + ahead);
       rows[i] = read_elements(bytes, from[j + i] + k * bytes, length);
     }
     transpose(rows);
@@ -70,10 +63,13 @@ INLINE void transpose_lines(const int bytes, const tw_cpu_transposition* t) {
     count = minimum_i64(t->count - j, per_line - (streams ? (uintptr_t)to % CACHE_LINE / bytes : 0));
     const char* from[CACHE_LINE];
     for (int i = 0; i < per_line; ++i) from[i] = t->lines[j + minimum_i64(i, count - 1)];
+    // Short lines end before fetching along them pays, so the next lines are fetched.
+    const bool is_short = length * bytes <= 8 * CACHE_LINE && j + per_line < t->count;
+    const i64 ahead = is_short ? (uintptr_t)t->lines[j + per_line] - (uintptr_t)from[0] : 2 * CACHE_LINE;
     i64 k = 0;
     for (; count == per_line && k + W <= length; k += W) {
       _Alignas(CACHE_LINE) char block[W][CACHE_LINE];
-      transpose_block(bytes, block, from, k, W);
+      transpose_block(bytes, block, from, k, W, ahead);
       char* const rows = to + k * pitch;
       if (streams) {
         UNROLLED(i, W) stream(rows + i * pitch, block[i]);
@@ -88,7 +84,7 @@ INLINE void transpose_lines(const int bytes, const tw_cpu_transposition* t) {
     for (; k < length; k += W) {
       _Alignas(CACHE_LINE) char rest[W][CACHE_LINE];
       const i64 rows = minimum_i64(W, length - k);
-      transpose_block(bytes, rest, from, k, rows);
+      transpose_block(bytes, rest, from, k, rows, ahead);
       for (int i = 0; i < rows; ++i) __builtin_memcpy(to + (k + i) * pitch, rest[i], count * bytes);
     }
   }
@@ -99,6 +95,25 @@ void TRANSPOSE(const tw_cpu_transposition* t) {
   else if (t->bytes == 2) transpose_lines(2, t);
   else if (t->bytes == 4) transpose_lines(4, t);
   else transpose_lines(8, t);
+}
+
+void tw_cpu_read_band(const tw_cpu_line* first, void* to) {
+  enum { MOST = 512 };
+  address columns[MOST];
+  const i64 bytes = first->bytes, rows = minimum_i64(BAND_ROWS, first->rows - first->row);
+  for (i64 done = 0; done < first->count; done += MOST) {
+    const i64 count = minimum_i64(MOST, first->count - done);
+    for (i64 j = 0; j < count; ++j) columns[j] = first->data + (first->offset + (first->first + done + j) * first->stride) * bytes;
+    TRANSPOSE(&(tw_cpu_transposition){(char*)to + done * bytes, band_pitch(first->count), columns, count, rows, bytes});
+  }
+}
+
+void tw_cpu_write_band(const tw_cpu_line* last, const void* from) {
+  address rows[BAND_ROWS];
+  const i64 bytes = last->bytes, before = last->row % BAND_ROWS;
+  for (i64 i = 0; i <= before; ++i) rows[i] = (const char*)from + i * band_pitch(last->count) * bytes;
+  char* const to = last->data + (last->offset - before + last->first * last->stride) * bytes;
+  TRANSPOSE(&(tw_cpu_transposition){to, last->stride, rows, before + 1, last->count, bytes});
 }
 
 void STREAM_LINE(const tw_cpu_line* line, const void* from) {
