@@ -1,6 +1,7 @@
 """Each rewrite and fast path of the CPU backend, at the sizes that set it off and at its edges."""
 
 import itertools
+import os
 import runpy
 from pathlib import Path
 
@@ -306,6 +307,14 @@ def test_dots_of_16_bit_integers_wrap_as_i32_does(target, left, right, between_g
         a, b = a.astype(left, orders[0]), b.astype(right, orders[1])
         got = compiled(between_guard_pages(a, True), between_guard_pages(b, True), step=k)
         np.testing.assert_array_equal(got, a.astype("i4") @ b.astype("i4"))
+
+
+def test_dots_link_when_cflags_widen_the_baseline(avx512, monkeypatch):
+    monkeypatch.setenv("CFLAGS", f"{os.environ.get('CFLAGS', '')} -march=native")
+    a = whole_numbers(20, 20)
+    np.testing.assert_array_equal(tw.compile(byte_product, "cpu:generic")(*[a.astype("i1")] * 2, step=20), a @ a)
+    halves = [a.astype(tw.bf16.numpy)] * 2
+    np.testing.assert_array_equal(tw.compile(EXAMPLES["matmul_split_k"], "cpu:generic")(*halves), a @ a)
 
 
 @pytest.mark.parametrize("emulates", [False, True])
