@@ -27,7 +27,7 @@ ODDITIES += (
 )
 WORDS = "+ - * / // % ** @ & | ^ ~ << >> < == += -= //= = not in is and if for while return , : ( ) [ ] . \t \\ # ' é"
 WORDS += " sum max argmax cumsum any to bitcast dtype shape start stop T * ** lambda yield await async del pass"
-MUTANTS = int(os.environ.get("MUTANTS", os.environ.pop("TILEWHEEL_MUTANTS", 60)))
+MUTANTS = int(os.environ.get("MUTANTS", 60))
 
 
 def is_kernel(node):
