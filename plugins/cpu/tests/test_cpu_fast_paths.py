@@ -11,6 +11,7 @@ import tilewheel as tw
 from tilewheel import (
     Accumulate,
     Exclusive,
+    InOut,
     Out,
     atomic_add,
     dims,
@@ -23,6 +24,7 @@ from tilewheel import (
     i32,
     kernel,
     log,
+    maximum,
     one_of,
     padded,
     threads,
@@ -121,6 +123,30 @@ def test_column_major_arguments_move_in_bands(target, dtype, between_guard_pages
                 out = between_guard_pages(np.zeros((2, n, m), dtype).swapaxes(1, 2)[:, :, :: np.sign(step)], at_end)
                 got = compiled(between_guard_pages(x, at_end), out, shift=shift)
                 np.testing.assert_equal(got, expected)
+
+
+@kernel
+def recurrence(x: Bits[B, M, N], out: Out[Bits[B, M, N]], chain: InOut[i32[M, N]], shift: i32):
+    for m in grid(tiles(M)):
+        for b in range(B):
+            state = x[b, m, 0]
+            for n in range(1, N):
+                state = maximum(x[b, m, n], state // 2)
+                padded(out, 0)[b, m + shift, n] = state
+        for n in range(1, N):
+            chain[m, n] = chain[m, n] + chain[m, n - 1]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+def test_a_loop_along_rows_moves_them_in_bands(target, dtype, between_guard_pages):
+    compiled = tw.compile(recurrence, target)
+    for m, n, shift in [(1, 9, 0), (9, 1, 0), (21, 129, 0), (300, 131, 1), (40, 300, -1), (19, 5, 0)]:
+        x, chain = whole_numbers(2, m, n, dtype=dtype, low=0, high=250), whole_numbers(m, n, dtype="i")
+        expected = np.ones_like(x), chain.copy()
+        tw.interpret(recurrence)(x, *expected, shift)
+        got = between_guard_pages(np.ones_like(x), True), chain
+        compiled(between_guard_pages(x, True), *got, shift)
+        np.testing.assert_equal(got, expected)
 
 
 Wide = one_of(f32, f64)

@@ -31,7 +31,9 @@ def _dot_builds(kind: str, isa: str) -> list[str]:
 
 def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions) -> NativeArtifact:
     runtime = _runtime()
-    sources = [Source(name, runtime[name], _FLAGS) for name in ("tw_cpu_launch.c", "tw_cpu_pool.c")]
+    sources = [
+        Source(name, runtime[name], _FLAGS) for name in ("tw_cpu_launch.c", "tw_cpu_pool.c", "tw_cpu_coalescing.c")
+    ]
     for isa in target.isas:
         flags = (*_FLAGS, *ISA_FLAGS[isa], f"-DTW_ISA={isa}")
         table = ("-DTW_ALL_ISAS" if len(target.isas) > 1 else "-DTW_ONLY_ISA",) if isa == target.isas[0] else ()

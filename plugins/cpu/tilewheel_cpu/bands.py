@@ -1,38 +1,70 @@
-"""Finds the accesses whose rows move in bands if their argument turns out to be column-major.
+"""Finds the accesses whose rows move in bands if they turn out to lie one element apart.
 
-Gathering such a row would take a cache line for each element. A band of rows is transposed in registers, all at once.
+They do in a column-major argument, and in a loop that steps along the rows of a row-major one. Gathering such a row
+would take a cache line for each element. A band of them is transposed in registers, all at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewheel import ir
 from tilewheel.ir import Axis
 
-from tilewheel_cpu.fusion import Fusion, Nest
-from tilewheel_cpu.layout import place_of
+from tilewheel_cpu.fusion import Fusion, Nest, Step, index_inputs
+from tilewheel_cpu.layout import Access, place_of
 
 
 @dataclass(frozen=True)
 class Band:
+    nest: Nest
     access: ir.Load | ir.Store
-    rows: Axis
-    columns: Axis
+    rows: Axis | ir.Range
+    """An axis of the nest, or the loop whose body holds the nest."""
+
+    @property
+    def columns(self) -> Axis:
+        return self.nest.axes[-1]
 
     def condition(self, program: ir.Program) -> str:
         """Whether the strides call for it, in C."""
-        tensor = f"&call->operands[{program.operands.index(self.access.memory)}]"
-        return f"is_column_major({tensor}, {place_of(self.access, self.rows)}, {place_of(self.access, self.columns)})"
+        access, rows = self.access, self.rows
+        place = place_of(access, rows) if isinstance(rows, Axis) else access.indices.index(rows.counter)
+        tensor = f"&call->operands[{program.operands.index(access.memory)}]"
+        return f"is_column_major({tensor}, {place}, {place_of(access, self.columns)})"
 
 
-def find_bands(fusion: Fusion, nest: Nest) -> Iterator[Band]:
-    if not nest.is_vector or nest.crossing or len(nest.axes) < 2:
-        return
-    *_, rows, columns = nest.axes
-    for node in fusion.nodes(nest):
+def find_bands(
+    program: ir.Program, fusion: Fusion, steps: Mapping[ir.Node, Sequence[Sequence[Step]]]
+) -> Iterator[Band]:
+    accesses = Counter(node.memory for node in ir.walk(program) if isinstance(node, Access))
+    for region, arms in steps.items():
+        nests = [step for arm in arms for step in arm if isinstance(step, Nest) and step.is_vector]
+        inside = {*ir.bound_inside(region), *(v for block in ir.blocks(region) for n in block for v in ir.results(n))}
+        for nest, access in ((each, box) for each in nests for box in _boxes(fusion, each)):
+            # A loop's band is read early and written late, which no other access may notice.
+            is_unseen = access.memory.mode is ir.Mode.IN or accesses[access.memory] == 1
+            match nest.axes, region:
+                case (*_, rows, _), _ if rows in ir.union_axes(access.indices):
+                    yield Band(nest, access, rows)
+                case (_,), ir.Loop(ir.Range() as level) if is_unseen and _steps_along(access, level, inside):
+                    yield Band(nest, access, level)
+
+
+def _boxes(fusion: Fusion, nest: Nest) -> Iterator[ir.Load | ir.Store]:
+    for node in fusion.nodes(nest) if not nest.crossing else ():
         if isinstance(node, ir.Load | ir.Store) and isinstance(node.memory, ir.GlobalOperand):
             is_box = ir.classify(node).kind is ir.AccessKind.TENSOR and not node.memory.mode.adds
-            if is_box and {rows, columns} <= set(ir.union_axes(node.indices)):
-                yield Band(node, rows, columns)
+            if is_box and nest.axes[-1] in ir.union_axes(node.indices):
+                yield node
+
+
+def _steps_along(access: Access, level: ir.Range, inside: set[ir.Value]) -> bool:
+    """Whether the counter is one of its indices and stays in range, and nothing else of it changes in the loop."""
+    if access.indices.count(level.counter) != 1 or ir.constant(level.step) != 1:
+        return False
+    start, extent = ir.constant(level.start), access.memory.extents[access.indices.index(level.counter)]
+    others = (value for index in access.indices if index is not level.counter for value in index_inputs(index))
+    return start is not None and start >= 0 and level.stop is extent and inside.isdisjoint(others)

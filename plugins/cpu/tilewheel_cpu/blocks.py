@@ -90,7 +90,7 @@ class Blocks:
                 self._set_count(level)
                 yield
         else:
-            number, count = (f"{code.names.of(level.counter)}{part}" for part in ("step", "steps"))
+            number, count = code.step_and_steps(level)
             with code.block(
                 f"for (i64 {number} = 0, {count} = {code.count_of(level)}; {number} < {count}; ++{number})"
             ):

@@ -89,6 +89,10 @@ class Code:
         step = self.size(level.axis) if isinstance(level, ir.Tiles) else self.scalar(level.step)
         return f"steps({self.scalar(level.start)}, {self.scalar(level.stop)}, {step})"
 
+    def step_and_steps(self, level: ir.Range) -> tuple[str, str]:
+        """The number of a loop's current step, and how many it has."""
+        return f"{self.names.of(level.counter)}step", f"{self.names.of(level.counter)}steps"
+
     def stride(self, memory: ir.Memory, place: int) -> str:
         return f"{self.names.of(memory)}stride{place}"
 

@@ -11,6 +11,7 @@ from tilewheel import ir
 from tilewheel.ir import Axis
 
 Access = ir.Load | ir.Store | ir.Atomic
+_SHORT_AXIS = 16
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,26 @@ def _wishes(program: ir.Program) -> Iterator[tuple[Axis, Axis]]:
         for access in accesses:
             yield from _pairs([index.axes for index in access.indices])
 
+    yield from _short_axes_first(nodes)
     yield from in_memory_order(node for node in nodes if isinstance(node, ir.Store))
     for dot in dots:
         left, right = set(dot.left.axes), set(dot.right.axes)
         yield from _pairs([ir.ordered(axes) for axes in (left & right - {dot.over}, left - right, right - left)])
     yield from in_memory_order(node for node in nodes if isinstance(node, ir.Load) and node not in sides)
     yield from in_memory_order(node for node in nodes if isinstance(node, ir.Load) and node in sides)
+
+
+def _short_axes_first(nodes: Sequence[ir.Node]) -> Iterator[tuple[Axis, Axis]]:
+    """A short axis, such as the coordinates of points, would leave lanes idle and be summed across them.
+
+    Moving it out takes a transposition, which pays where what is loaded is used many times, as between pairs of points.
+    """
+    in_dots = {axis for node in nodes if isinstance(node, ir.Dot) for axis in ir.union_axes(ir.inputs(node))}
+    accessed = {frozenset(ir.union_axes(node.indices)) for node in nodes if isinstance(node, Access)}
+    for axes in dict.fromkeys(node.source.axes for node in nodes if isinstance(node, ir.Reduce)):
+        if in_dots.isdisjoint(axes) and not any(other.issuperset(axes) for other in accessed):
+            short = [axis for axis in axes if axis.extent is not None and 0 < (axis.size or 0) <= _SHORT_AXIS]
+            yield from itertools.product(short, (axis for axis in axes if axis not in short))
 
 
 def _pairs(groups: Sequence[Sequence[Axis]]) -> Iterator[tuple[Axis, Axis]]:

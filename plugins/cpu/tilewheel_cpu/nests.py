@@ -171,7 +171,8 @@ class _Row:
         code, band = self.code, self.code.plan.bands.get((self.nest, access))
         name, room = code.names.fresh(f"{access.memory.name}_spare"), code.size(self.axis)
         if band:
-            room = f"band_room({band.condition(code.plan.program)}, {code.size(band.rows)}, {room})"
+            rows = code.size(band.rows) if isinstance(band.rows, ir.Axis) else code.scalar(band.rows.stop)
+            room = f"band_room({band.condition(code.plan.program)}, {rows}, {room})"
         spare = code.reserve(name, memory_type(access.memory.dtype), [room])
         return self.position.line(access, self.axis, band=band), spare
 

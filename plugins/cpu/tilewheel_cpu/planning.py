@@ -11,6 +11,7 @@ from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu.accumulations import Accumulation, find_accumulations
 from tilewheel_cpu.bands import Band, find_bands
+from tilewheel_cpu.coalescing import Coalescing, coalesce
 from tilewheel_cpu.exponentials import sweep_exponentials
 from tilewheel_cpu.fusion import Fusion, Nest, Step
 from tilewheel_cpu.layout import Layout
@@ -38,6 +39,7 @@ class Plan:
     products: dict[ir.Dot, Product]
     fusion: Fusion
     accumulations: dict[ir.Dot, Accumulation]
+    coalescing: Coalescing
     steps: dict[Node, list[list[Step]]] = field(default_factory=dict)
     """For each block of each region."""
     buffers: dict[Value, Buffer] = field(default_factory=dict)
@@ -48,7 +50,7 @@ class Plan:
 
     @functools.cached_property
     def bands(self) -> dict[tuple[Nest, Node], Band]:
-        return {(nest, band.access): band for nest in self.nests() for band in find_bands(self.fusion, nest)}
+        return {(band.nest, band.access): band for band in find_bands(self.program, self.fusion, self.steps)}
 
     @functools.cached_property
     def streamable(self) -> list[ir.Memory]:
@@ -61,6 +63,7 @@ class Plan:
 
 
 def make_plan(program: ir.Program) -> Plan:
+    program, coalescing = coalesce(program)
     for rewrite in (ir.expand_scaled_dots, sweep_exponentials, widen_ranges, unroll_short_loops, batch_sums):
         program = rewrite(program)
     layout = Layout(program)
@@ -68,7 +71,7 @@ def make_plan(program: ir.Program) -> Plan:
     sharing = find_sharing(program)
     products = {node: see_product(node, layout) for node in ir.walk(program) if isinstance(node, ir.Dot)}
     fusion = Fusion(program, layout, sharing, products)
-    plan = Plan(program, layout, sharing, products, fusion, find_accumulations(program))
+    plan = Plan(program, layout, sharing, products, fusion, find_accumulations(program), coalescing)
     skipped = {found.carry.initial for found in plan.accumulations.values() if found.is_from_zero}
     for node in ir.walk(program):
         if isinstance(node, ir.Region):

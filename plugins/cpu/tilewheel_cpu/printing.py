@@ -123,8 +123,21 @@ def _print_run(code: Code, tiling: Tiling) -> None:
     code.lines[scratch_goes_at:scratch_goes_at] = arrays
 
 
+def _print_coalescing(code: Code) -> None:
+    program, opened = code.plan.program, code.plan.coalescing.opened
+    dims = [*(f"call->dims[{place}]" for place in range(len(program.dims) - len(opened))), *map(str, opened)]
+    code.line(f"COPY_CALL({len(program.operands)}, {', '.join(dims)});")
+    for pair in code.plan.coalescing.pairs:
+        with code.block(f"tw_cpu_coalesce(operands, {len(program.operands)}, (tw_cpu_walk[])", "});"):
+            for walk in pair:
+                places = ", ".join(map(str, walk.places))
+                code.line(f"{{&dims[{program.dims.index(walk.dim)}], {walk.most}, (int8_t[]){{{places}}}}},")
+
+
 def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
     program, sharing, estimates = code.plan.program, code.plan.sharing, Estimates(code)
+    if code.plan.coalescing.pairs:
+        _print_coalescing(code)
     _print_arguments(code)
     for axis, size in tiling.choices():
         code.line(f"tile {code.names.of(axis)} = {{.size = {size}}};")

@@ -135,7 +135,9 @@ class Position:
         named = f", .repeats = {line.repeats}" * (line.repeats > 1)
         if band:
             is_banded = " && ".join([band.condition(code.plan.program), *self.box_is_inside(access)])
-            named += f", .row = {code.at(band.rows)}, .rows = {is_banded} ? {code.count(band.rows)} : 0"
+            rows = band.rows
+            row, count = (code.at(rows), code.count(rows)) if isinstance(rows, Axis) else code.step_and_steps(rows)
+            named += f", .row = {row}, .rows = {is_banded} ? {count} : 0"
         return f"LINE({memory_type(memory.dtype)}, {', '.join(fields)}, {code.count(axis)}{named})"
 
     def fill_bits(self, load: ir.Load) -> str:

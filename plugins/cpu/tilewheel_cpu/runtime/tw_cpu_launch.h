@@ -50,6 +50,25 @@ typedef struct {
   int64_t smallest;  // tiles below this size waste time on their edges
 } tw_cpu_split;
 
+// A Dim along which the kernel only maps cells to cells.
+typedef struct {
+  int32_t* extent;
+  int32_t most;
+  const int8_t* places;  // in each operand, or -1
+} tw_cpu_walk;
+
+// Swaps or merges two such Dims, where that makes the rows longer runs of memory.
+void tw_cpu_coalesce(tw_tensor* operands, int count, const tw_cpu_walk outer_and_inner[2]);
+
+// Points `call` at a copy with these `dims`. They and its `operands` may be changed.
+#define COPY_CALL(operand_count, ...)                                                  \
+  tw_tensor operands[operand_count];                                                   \
+  int32_t dims[] = {__VA_ARGS__};                                                      \
+  tw_call copy_of_call = *call;                                                        \
+  copy_of_call.operands = __builtin_memcpy(operands, call->operands, sizeof operands); \
+  copy_of_call.dims = dims;                                                            \
+  call = &copy_of_call
+
 // The threads that a launch of about this many cycles should use.
 int tw_cpu_threads_for(double cycles);
 // Evens out and shrinks tiles until `threads` can share them fairly. Returns the number of instances.

@@ -1,0 +1,128 @@
+"""Short rows on the CPU: Dims that a launch swaps and merges, and short axes that leave the vectors."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tilewheel as tw
+from tilewheel import Accumulate, Dim, InOut, Out, dims, f32, grid, i32, kernel, tiles, zeros
+
+B, M, N = dims("B M N")
+Short = Dim("Short", one_of=(1, 3, 16))
+
+
+@kernel
+def tiled(x: f32[B, M, N], y: f32[B, M, N], out: Out[f32[B, M, N]]):
+    for b, m, n in grid(range(B), tiles(M), tiles(N)):
+        out[b, m, n] = 2 * x[b, m, n] + y[b, m, n]
+
+
+@kernel
+def by_rows(x: f32[B, M, N], y: f32[B, M, N], out: InOut[f32[B, M, N]]):
+    for b, m in grid(tiles(B), range(M)):
+        out[b, m, :] += x[b, m, :] * y[b, m, :]
+
+
+@kernel
+def summed_over_the_batch(x: f32[B, M, N], y: f32[B, M, N], out: Out[f32[B, M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[:, m, n] = x[:, m, n] - y[:, m, n].sum(B)
+
+
+@kernel
+def uses_the_place(x: f32[B, M, N], y: f32[B, M, N], out: Out[f32[B, M, N]]):
+    for b, m, n in grid(range(B), tiles(M), tiles(N)):
+        out[b, m, n] = x[b, m, n] + n * M + y[b, m, n]
+
+
+@kernel
+def shifted(x: f32[B, M, N], y: f32[B, M, N], out: Out[f32[B, M, N]]):
+    for b, m, n in grid(range(B), tiles(M), tiles(N)):
+        out[b, m, n] = tw.padded(x, 5)[b, m + 1, n] + y[b, m, 0]
+
+
+@kernel
+def scanned(x: f32[B, M, N], y: f32[B, M, N], out: Accumulate[f32[B, M, N]]):
+    for b, m in grid(range(B), tiles(M)):
+        out[b, m, :] += (x[b, m, :] + y[b, m, :]).cumsum(N)
+
+
+def coalescings(function, **variant):
+    (printed,) = tw.printed_kernels(function, "cpu", **variant)
+    return printed.source.count("tw_cpu_coalesce(")
+
+
+def laid_out(values, layout):
+    if layout == "sliced":
+        return np.pad(values, [(0, 0), (0, 0), (0, 1)])[..., :-1]
+    if layout == "reversed":
+        return values[::-1, ::-1, ::-1].copy()[::-1, ::-1, ::-1]
+    return values.transpose(layout).copy().transpose(np.argsort(layout))
+
+
+LAYOUTS = [*itertools.permutations(range(3)), "sliced", "reversed"]
+
+
+@pytest.mark.parametrize(
+    ("function", "pairs"),
+    [(tiled, 2), (by_rows, 2), (summed_over_the_batch, 1), (uses_the_place, 0), (shifted, 0), (scanned, 1)],
+)
+def test_swapped_and_merged_dims_keep_the_values(target, function, pairs, between_guard_pages):
+    assert coalescings(function) == pairs
+    compiled, random = tw.compile(function, target), np.random.default_rng(0)
+    for shape in [(2, 3, 5), (3, 40, 1), (1, 1, 7), (17, 1, 1), (2, 0, 3), (2, 1500, 3), (2, 4099, 2), (18, 19, 20)]:
+        arrays = random.integers(1, 9, (3, *shape)).astype("f")
+        expected = arrays[2].copy()
+        tw.interpret(function)(*arrays[:2], expected)
+        for first, second in [*zip(LAYOUTS, LAYOUTS, strict=True), *itertools.pairwise(LAYOUTS)]:
+            x, y, out = (
+                between_guard_pages(laid_out(values, layout), at_end=True)
+                for values, layout in zip(arrays, (first, second, first), strict=True)
+            )
+            compiled(x, y, out)
+            np.testing.assert_array_equal(out, expected)
+
+
+@kernel
+def moved(place: InOut[f32[M, Short]], speed: f32[M, Short]):
+    for m in grid(tiles(M)):
+        place[m, :] += 2 * speed[m, :]
+
+
+@kernel
+def moved_by_a_third(place: InOut[f32[M, 3]], speed: i32[M, 3]):
+    for m in grid(tiles(M)):
+        place[m, :] += speed[m, :] // 3
+
+
+def test_rows_of_a_fixed_width_merge(target):
+    assert coalescings(moved, Short=3) == 1
+    for count, width, order in itertools.product((0, 1, 7, 6000), (1, 3, 16), "CF"):
+        speed = np.arange(count * width, dtype="f").reshape(count, width).copy(order)
+        place = np.ones_like(speed)
+        tw.compile(moved, target)(place, speed)
+        tw.compile(moved, target)(place, np.broadcast_to(np.float32(4), speed.shape))
+        np.testing.assert_array_equal(place, 9 + 2 * speed)
+    speed, place = np.arange(300, dtype="i").reshape(100, 3), np.ones((100, 3), "f")
+    tw.compile(moved_by_a_third, target)(place, speed)
+    np.testing.assert_array_equal(place, 1 + speed // 3)
+
+
+@kernel
+def pulls(points: f32[M, Short], others: f32[N, Short], out: Out[f32[M, Short]]):
+    for m in grid(tiles(M)):
+        total = zeros(m, Short)
+        for n in tiles(N):
+            gap = others[n, :] - points[m, :]
+            total += (gap * abs(gap).sum(Short)).sum(n)
+        out[m, :] = total
+
+
+@pytest.mark.parametrize("width", [3, 16])
+def test_pairs_of_points(target, width, between_guard_pages):
+    compiled, random = tw.compile(pulls, target), np.random.default_rng(0)
+    for m, n, order in itertools.product((1, 19, 300), (0, 1, 270), "CF"):
+        points, others = (random.integers(1, 9, (count, width)).astype("f", order) for count in (m, n))
+        gaps = others - points[:, None]
+        got = compiled(between_guard_pages(points, True), between_guard_pages(others, True))
+        np.testing.assert_array_equal(got, (gaps * abs(gaps).sum(2, keepdims=True)).sum(1))
