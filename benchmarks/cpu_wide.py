@@ -206,6 +206,42 @@ def conv2d(side: int, channels: int, filters: int, window: int, stride: int, bat
     return Work(EXAMPLES["conv2d"], [x, w], [out], peers, flops, {"stride": stride, "pad": pad})
 
 
+def matmul_int8(m: int, n: int, k: int) -> Work:
+    a, b = (torch.randint(-128, 128, (rows, k), dtype=torch.int8) for rows in (m, n))
+    out = torch.empty(m, n, dtype=torch.int32)
+    return Work(kernels.matmul_int8, [a, b], [out], {"oneDNN": lambda: torch._int_mm(a, b.T, out=out)}, 2 * m * n * k)
+
+
+def mapped(kernel: tw.Kernel, function: Callable[..., Tensor], *inputs: Tensor, flops: float = 0) -> Work:
+    return Work(kernel, inputs, [torch.empty(inputs[0].shape)], eager_and_compiled(function, *inputs), flops)
+
+
+def column_major_softmax(m: int, n: int) -> Work:
+    return mapped(EXAMPLES["softmax"], lambda x: x.softmax(1), random(n, m).T)
+
+
+def advance(m: int, n: int) -> Work:
+    return mapped(kernels.advance, lambda place, speed: place.add(speed, alpha=0.1), random(m, n), random(m, n))
+
+
+def gravity(m: int, n: int) -> Work:
+    def peer(bodies: Tensor, others: Tensor) -> Tensor:
+        gap = others - bodies[:, None]
+        return (gap * ((gap * gap).sum(2, keepdim=True) + 0.01).rsqrt() ** 3).sum(1)
+
+    return mapped(kernels.gravity, peer, random(m, 3), random(n, 3), flops=18 * m * n)
+
+
+def running_sum(m: int, n: int) -> Work:
+    return mapped(kernels.running_sum, lambda x: x.cumsum(1), random(m, n))
+
+
+def complex_product(n: int) -> Work:
+    x, y = random(n, 2), random(n, 2)
+    peers: Peers = {"PyTorch": lambda: torch.view_as_real(torch.view_as_complex(x) * torch.view_as_complex(y))}
+    return Work(kernels.complex_product, [x, y], [random(n, 2)], peers)
+
+
 def row(make: Callable[..., Work], *sizes: int, label: str = "") -> tuple[str, Callable[[], Work]]:
     name = label.format(*sizes) or f"{make.__name__} {'×'.join(map(str, sizes))}"
     return name, functools.partial(make, *sizes)
@@ -238,6 +274,14 @@ ROWS = {
         row(cumsum, 8192, 4096),
         row(histogram, 2**26),
     ],
+    "awkward shapes and dtypes": [
+        row(matmul_int8, 2048, 2048, 2048),
+        row(column_major_softmax, 4096, 4096),
+        row(advance, 2**20, 3),
+        row(gravity, 2048, 2048),
+        row(running_sum, 2048, 2048),
+        row(complex_product, 2**20),
+    ],
 }
 
 
@@ -268,7 +312,7 @@ def run(name: str, work: Work) -> Result:
 
 def measure(*words: str) -> Iterator[Result]:
     keep_freed_memory()
-    for (kind, rows), target in zip(ROWS.items(), (1.15, 1.0), strict=True):
+    for (kind, rows), target in zip(ROWS.items(), (1.15, 1.0, None), strict=True):
         ratios = []
         for name, make in rows:
             if not words or any(word in name for word in words):
@@ -278,7 +322,7 @@ def measure(*words: str) -> Iterator[Result]:
                 ratios.append(beside_peers.ratio)
                 if work.is_memory_bound:
                     yield result.against(COPY, target=0.85)
-        if not words:
+        if target and not words:
             rates = {OURS: statistics.geometric_mean(ratios), "the fastest peer": 1.0}
             yield Result(f"{kind}, geometric mean", "ratio", rates, target)
 

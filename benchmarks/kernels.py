@@ -8,6 +8,7 @@ from tilewheel import (
 T = one_of(bf16, f32)
 B, E, H, M, N, K, S = dims("B E H M N K S")
 D, Half = Dim("D", one_of=(64, 128)), Dim("Half", one_of=(64,))
+Space = Dim("Space", one_of=(3,))
 
 
 @kernel
@@ -92,6 +93,39 @@ def matmul_int8(a: i8[M, K], b: i8[N, K], out: Out[i32[M, N]]):
         for k in tiles(K):
             acc += a[m, k] @ b[n, k]
         out[m, n] = acc
+
+
+@kernel
+def advance(place: f32[M, 3], speed: f32[M, 3], out: Out[f32[M, 3]]):
+    for m in grid(tiles(M)):
+        out[m, :] = place[m, :] + 0.1 * speed[m, :]
+
+
+@kernel
+def gravity(bodies: f32[M, Space], others: f32[N, Space], out: Out[f32[M, Space]]):
+    for m in grid(tiles(M)):
+        pull = zeros(m, Space)
+        for n in tiles(N):
+            gap = others[n, :] - bodies[m, :]
+            nearness = rsqrt((gap * gap).sum(Space) + 0.01)
+            pull += (gap * (nearness * nearness * nearness)).sum(n)
+        out[m, :] = pull
+
+
+@kernel
+def running_sum(x: f32[M, N], out: Out[f32[M, N]]):
+    for m in grid(tiles(M)):
+        total = zeros(m)
+        for n in range(N):
+            total += x[m, n]
+            out[m, n] = total
+
+
+@kernel
+def complex_product(x: f32[N, 2], y: f32[N, 2], out: Out[f32[N, 2]]):
+    for n in grid(tiles(N)):
+        out[n, 0] = x[n, 0] * y[n, 0] - x[n, 1] * y[n, 1]
+        out[n, 1] = x[n, 0] * y[n, 1] + x[n, 1] * y[n, 0]
 
 
 @kernel
