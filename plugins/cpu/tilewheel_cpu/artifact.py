@@ -38,9 +38,7 @@ def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions)
         flags = (*_FLAGS, *ISA_FLAGS[isa], f"-DTW_ISA={isa}")
         table = ("-DTW_ALL_ISAS" if len(target.isas) > 1 else "-DTW_ONLY_ISA",) if isa == target.isas[0] else ()
         sources.append(Source(f"{plan.program.symbol}.c", text, (*flags, *table)))
-        sources.append(Source("tw_cpu_lines.c", runtime["tw_cpu_lines.c"], flags))
-        if plan.transposes or plan.bands:
-            sources.append(Source("tw_cpu_transpose.c", runtime["tw_cpu_transpose.c"], flags))
+        sources += [Source(name, runtime[name], flags) for name in ("tw_cpu_lines.c", "tw_cpu_transpose.c")]
         for kind in sorted({kind for product in plan.products.values() for kind in _dot_builds(product.kind, isa)}):
             emulation = ("-DTW_EMULATE_BF16_DOT",) if kind == "bf16_pairs" and options.emulate_bf16_dot else ()
             sources.append(Source("tw_cpu_dot.c", runtime["tw_cpu_dot.c"], (*flags, f"-DTW_DOT_{kind}", *emulation)))

@@ -95,7 +95,8 @@ INLINE vector read_lanes(tw_cpu_element element, const void* line, int64_t at, i
   const void* from = (const char*)line + at * bytes_of(element);
   if (is_native(element)) return read_bytes(from, count * bytes_of(element));
 #if defined(TW_DOT_i16_pairs)
-  const vu16 bytes = count >= 2 * L ? load_u16(from, L) : BITCAST(read_bytes(from, count), vector, vu16);
+  typedef u8 half __attribute__((vector_size(2 * L), aligned(1)));
+  const half bytes = count >= 2 * L ? *(const half*)from : BITCAST(read_bytes(from, count), vector, half);
   vector x;
   if (element == SIDE_i8) __asm__("vpmovsxbw %1, %0" : "=v"(x) : SOURCE(bytes));
   else __asm__("vpmovzxbw %1, %0" : "=v"(x) : SOURCE(bytes));
