@@ -35,7 +35,9 @@ def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions)
         Source(name, runtime[name], _FLAGS) for name in ("tw_cpu_launch.c", "tw_cpu_pool.c", "tw_cpu_coalescing.c")
     ]
     for isa in target.isas:
-        flags = (*_FLAGS, *ISA_FLAGS[isa], f"-DTW_ISA={isa}")
+        # Beside better builds the baseline is a last resort. This shortens its build, at little cost in speed.
+        effort = ("-O1",) if isa == "baseline" and len(target.isas) > 1 else ()
+        flags = (*_FLAGS, *ISA_FLAGS[isa], *effort, f"-DTW_ISA={isa}")
         table = ("-DTW_ALL_ISAS" if len(target.isas) > 1 else "-DTW_ONLY_ISA",) if isa == target.isas[0] else ()
         sources.append(Source(f"{plan.program.symbol}.c", text, (*flags, *table)))
         sources += [Source(name, runtime[name], flags) for name in ("tw_cpu_lines.c", "tw_cpu_transpose.c")]

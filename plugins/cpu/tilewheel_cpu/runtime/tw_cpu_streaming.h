@@ -11,16 +11,17 @@
 // Whether an output is too large to stay in the cache. The end of a row is an ordinary store, and a cache line that
 // gets both kinds is slow, so short rows must have no such end.
 INLINE bool is_streamed(const tw_cpu_job* job, const tw_tensor* output, double bytes, i64 row_bytes) {
-  return bytes >= 0x1p22 * maximum_i32(4, job->threads) && tw_cpu_gains_by_streaming && output->vector_bytes >= 16 &&
-         (row_bytes % sizeof(vi32) == 0 || row_bytes >= 2048);
+  return W > 4 && bytes >= 0x1p22 * maximum_i32(4, job->threads) && tw_cpu_gains_by_streaming &&
+         output->vector_bytes >= 16 && (row_bytes % sizeof(vi32) == 0 || row_bytes >= 2048);
 }
 
 INLINE bool can_stream(tw_cpu_line line) { return is_contiguous(line) && (uintptr_t)start_line(line, NULL) % 16 == 0; }
 
+#if W > 4
 // NumPy aligns its large arrays to only 16 bytes.
 INLINE void stream_register(void* to, vi32 x) {
   typedef i32 quarter __attribute__((vector_size(16)));
-  if (W == 4 || (uintptr_t)to % sizeof x == 0) {
+  if ((uintptr_t)to % sizeof x == 0) {
     STREAM_REGISTER(to, x);
     return;
   }
@@ -35,6 +36,10 @@ INLINE void stream_register(void* to, vi32 x) {
     if (!streams || lanes < W) return store_##T(at, x, lanes);     \
     __VA_ARGS__;                                                   \
   }
+#else
+#define DEFINE_STREAM(T, ...) INLINE void stream_##T(bool streams, T* at, v##T x, i64 lanes) { store_##T(at, x, lanes); }
+#endif
+
 #define DEFINE_STREAM_32(T) DEFINE_STREAM(T, stream_register(at, (vi32)x))
 #define DEFINE_STREAM_64(T) DEFINE_STREAM(T, UNROLLED(i, 2) stream_register(at + i * W / 2, (vi32)(halves_##T){x}.half[i]))
 DEFINE_STREAM_32(f32)
