@@ -126,7 +126,7 @@ class Signature:
         if name not in known:
             raise ConfigError(f"{self.name} has no Dim or one_of named {name}", hint=f"it has {', '.join(known)}")
         if name in self.choices and value not in self.choices[name]:
-            allowed = ", ".join(map(str, self.choices[name]))
+            allowed = ", ".join(map(str, self.choices[name])) + ", given without quotes" * isinstance(value, str)
             raise ConfigError(f"{name} of {self.name} cannot be {value!r}", hint=f"it is one of {allowed}")
         if name not in self.one_ofs and not (type(value) is int and 0 <= value <= MAX_EXTENT):
             raise ConfigError(f"{name} of {self.name} cannot be {value!r}", hint=f"extents are 0 to {MAX_EXTENT}")
