@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from tilewheel import ir
 from tilewheel.ir import Axis, Node, Value
 
-from tilewheel_cpu.layout import Layout, direct_form, line_along
+from tilewheel_cpu.cells import are_same_cells, may_interleave
+from tilewheel_cpu.layout import Access, Layout, direct_form, line_along
 from tilewheel_cpu.products import Product
 from tilewheel_cpu.sharing import Sharing
 from tilewheel_cpu.spellings import cost_of
@@ -26,8 +27,8 @@ class Nest:
     axes: tuple[Axis, ...]
     is_vector: bool
     roots: list[Node] = field(default_factory=list)
-    written: set[ir.Memory] = field(default_factory=set)
-    """The writable memories that it touches."""
+    ordered: list[Access] = field(default_factory=list)
+    """Its accesses to writable memory."""
     crossing: Axis | None = None
     """If its one root is a transposing load, or a store of one, the axis along which that lies in memory."""
 
@@ -69,6 +70,7 @@ class Fusion:
         self._layout = layout
         self._sharing = sharing
         self._products = products
+        self._levels = ir.tile_levels(program)
         nodes = list(ir.walk(program))
         self._places = {node: place for place, node in enumerate(nodes)}
         # Nodes of one stretch share a block, and no write or region comes between them.
@@ -145,8 +147,7 @@ class Fusion:
         if isinstance(value, ir.Load) and value.memory.mode is not ir.Mode.IN:
             if not (is_alone and isinstance(root, ir.Store) and self._stretches[root] == self._stretches[value]):
                 return False
-            is_same_cell = root.indices == value.indices and ir.classify(root).kind is ir.AccessKind.TENSOR
-            return root.memory is not value.memory or is_same_cell
+            return root.memory is not value.memory or are_same_cells(value, root)
         if cost <= CHEAP:
             return True
         is_guarded = isinstance(root, ir.Store) and root.memory in self._sharing.guarded
@@ -192,19 +193,19 @@ class Fusion:
         """Adds `root` to a recent nest over the same axes, or to a new one. Returns that step's place."""
         axes, is_vector = self._layout.sorted(loop_axes(root)), self.is_vector(root)
         inlined, leaves = self.expand(self._inputs(root))
-        accesses = [node for node in (*inlined, root) if isinstance(node, ir.Load | ir.Store | ir.Atomic)]
-        written = {node.memory for node in accesses if node.memory.mode is not ir.Mode.IN}
+        ordered = [node for node in (*inlined, root) if isinstance(node, Access) and node.memory.mode is not ir.Mode.IN]
         # A reduction is complete only after its nest.
         earliest = max((made_by[v] + isinstance(v, ir.Reduce) for v in leaves if v in made_by), default=0)
-        earliest = max(earliest, len(steps) - (1 if written else _LOOK_BACK))
+        earliest = max(earliest, len(steps) - (1 if ordered else _LOOK_BACK))
         crossing = self._layout.crossing(root.value if isinstance(root, ir.Store) and root.value in inlined else root)
         for place in reversed(range(earliest, len(steps))) if is_vector and not crossing else ():
             nest = steps[place]
             if isinstance(nest, Nest) and nest.axes == axes and nest.is_vector and not nest.crossing:
-                is_guarded = not self._sharing.guarded.isdisjoint(written | nest.written)
-                if not is_guarded and written.isdisjoint(nest.written) and len(nest.roots) < _MOST_ROOTS:
+                is_guarded = any(access.memory in self._sharing.guarded for access in (*nest.ordered, *ordered))
+                is_free = all(may_interleave(old, new, self._levels) for old in nest.ordered for new in ordered)
+                if not is_guarded and is_free and len(nest.roots) < _MOST_ROOTS:
                     nest.roots.append(root)
-                    nest.written |= written
+                    nest.ordered += ordered
                     return place
-        steps.append(Nest(axes, is_vector, [root], written, crossing))
+        steps.append(Nest(axes, is_vector, [root], ordered, crossing))
         return len(steps) - 1

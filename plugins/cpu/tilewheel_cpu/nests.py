@@ -11,9 +11,10 @@ from tilewheel.ir import Value
 from tilewheel_cpu import spellings
 from tilewheel_cpu.code import Code, bare
 from tilewheel_cpu.fusion import Nest, computed_inputs
-from tilewheel_cpu.layout import place_of
+from tilewheel_cpu.layout import density, place_of
 from tilewheel_cpu.lines import list_lines
-from tilewheel_cpu.prefetching import Fetches, bypasses_cache, density
+from tilewheel_cpu.pairs import find_partners, takes_every_other
+from tilewheel_cpu.prefetching import Fetches, bypasses_cache
 from tilewheel_cpu.scalars import Position
 from tilewheel_cpu.spellings import from_memory, literal, memory_type, operation, to_memory, value_type
 from tilewheel_cpu.sums import RunningReduce
@@ -103,6 +104,7 @@ class _Row:
         self.is_large = not any(set(nest.axes) < set(other) for other in code.shapes)
         """Whether it is one of the nests that take most of the time."""
         self.at = code.at(self.axis)
+        self.partners = find_partners(roots, self.axis)
         self.position = Position(code)
         self.vectors: dict[Value, str] = {}
         self.body: list[str] = []
@@ -170,7 +172,9 @@ class _Row:
         """Its line, and the spare that serves if that is not contiguous."""
         code, band = self.code, self.code.plan.bands.get((self.nest, access))
         name, room = code.names.fresh(f"{access.memory.name}_spare"), code.size(self.axis)
-        if band:
+        if access in self.partners or (isinstance(access, ir.Load) and takes_every_other(access, self.axis)):
+            band, room = None, f"times(3, {room})"
+        elif band:
             rows = code.size(band.rows) if isinstance(band.rows, ir.Axis) else code.scalar(band.rows.stop)
             room = f"band_room({band.condition(code.plan.program)}, {rows}, {room})"
         spare = code.reserve(name, memory_type(access.memory.dtype), [room])
@@ -192,12 +196,18 @@ class _Row:
         assert isinstance(node, ir.Load)
         c_type, name = memory_type(node.dtype), code.names.fresh(f"{node.memory.name}_row")
         (line, spare), fill = self._line(node), self.position.fill_bits(node)
-        code.line(f"const {c_type}* const {name} = read_line({line}, {spare}, {fill});")
+        read, load = "read_line", f"load_{c_type}({name} + {self.at}, lanes)"
+        if takes_every_other(node, self.axis):
+            read, load = "read_evens", f"load_evens_{c_type}({name} + 2 * {self.at}, lanes)"
+        code.line(f"const {c_type}* const {name} = {read}({line}, {spare}, {fill});")
         self.needs_lanes = True
-        return from_memory(f"load_{c_type}({name} + {self.at}, lanes)", node.dtype, is_vector=True)
+        return from_memory(load, node.dtype, is_vector=True)
 
     def _root(self, root: ir.Node) -> None:
-        if isinstance(root, ir.Store):
+        if isinstance(root, ir.Store) and (pair := self.partners.get(root)):
+            if root is max(pair, key=self.roots.index):
+                self._store_pair(*pair)
+        elif isinstance(root, ir.Store):
             self._store(root)
         elif isinstance(root, ir.Reduce):
             (self._reduce_along if self.axis in root.over else self._reduce_across)(root)
@@ -231,12 +241,25 @@ class _Row:
             value = spellings.added(f"load_{c_type}({row} + {self.at}, lanes)", value, dtype, is_vector=True)
         else:
             code.line(f"{c_type}* const {row} = start_line({line}, {spare});")
-        # Computed in the body, so that it has read all that it needs before any write.
-        stored = code.names.fresh("stored")
-        self.body.append(f"const v{c_type} {stored} = {bare(to_memory(value, dtype, is_vector=True))};")
-        self.writes.append(f"{write}{row} + {self.at}, {stored}, lanes);")
+        self.writes.append(f"{write}{row} + {self.at}, {self._stored(value, dtype)}, lanes);")
         self.after.append(finish)
+
+    def _store_pair(self, even: ir.Store, odd: ir.Store) -> None:
+        code, dtype, (walked, spare) = self.code, even.memory.dtype, self._line(even)
+        first, second, row = (code.names.fresh(f"{even.memory.name}_{part}") for part in ("even", "odd", "row"))
+        code.line(f"const tw_cpu_line {first} = {walked};")
+        code.line(f"const tw_cpu_line {second} = {self.position.line(odd, self.axis)};")
+        code.line(f"{memory_type(dtype)}* const {row} = start_pairs({first}, {second}, {spare});")
+        values = ", ".join(self._stored(self._vector(store.value), dtype) for store in (even, odd))
+        self.writes.append(f"store_pairs_{memory_type(dtype)}({row} + 2 * {self.at}, {values}, lanes);")
+        self.after.append(f"finish_pairs({first}, {second}, {row}, {spare});")
+
+    def _stored(self, vector: str, dtype: ir.DType) -> str:
+        """It is computed in the body, so that it has read all that it needs before any write."""
+        name = self.code.names.fresh("stored")
+        self.body.append(f"const v{memory_type(dtype)} {name} = {bare(to_memory(vector, dtype, is_vector=True))};")
         self.needs_lanes = True
+        return name
 
     def _reduce_along(self, node: ir.Reduce) -> None:
         code, c_type, combine = self.code, value_type(node.dtype), ir.REDUCTIONS[node.op].combine

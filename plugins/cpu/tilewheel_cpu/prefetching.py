@@ -10,20 +10,18 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 from tilewheel import ir
 from tilewheel.ir import Axis, Value
 
 from tilewheel_cpu.code import Code
 from tilewheel_cpu.fusion import Nest, Step, index_inputs, loop_axes
-from tilewheel_cpu.layout import direct_form, line_along
+from tilewheel_cpu.layout import density, direct_form, record_length
 from tilewheel_cpu.planning import Plan
 from tilewheel_cpu.spellings import cost_of
 
 Level = ir.Tiles | ir.Range
 Stream = ir.Load | ir.Store
-_LONGEST_STEP = 8
 WHOLE = 1 << 16
 """Parts of a row are counted in these."""
 
@@ -88,17 +86,10 @@ def bypasses_cache(plan: Plan, store: ir.Store) -> bool:
     return plan.transposes and store.memory.mode is ir.Mode.OUT and len(loop_axes(store)) > 1
 
 
-def density(stream: Stream, axis: Axis) -> Fraction:
-    """The elements of memory that a row passes for each of its own; 0 if it is no run along the last extent."""
-    line = line_along(stream, axis)
-    if not line or line.place != len(stream.indices) - 1 or not 0 < abs(line.step.constant or 0) <= _LONGEST_STEP:
-        return Fraction(0)
-    return Fraction(line.step.constant or 0, line.repeats)
-
-
 def _neighbourhood(stream: Stream) -> object:
-    """What accesses have in common that differ by a fixed shift, as a stencil's do."""
-    forms = [(index, direct_form(index) if index.axes else None) for index in stream.indices]
+    """What accesses have in common that differ by a fixed shift, as a stencil's do, or by the field of a record."""
+    indices = stream.indices[:-1] if record_length(stream) else stream.indices
+    forms = [(index, direct_form(index) if index.axes else None) for index in indices]
     shifted = (form and (*form.coefficients.items(), *form.offset.values, form.divisor) for _, form in forms)
     return stream.memory, *(key or index for key, (index, _) in zip(shifted, forms, strict=True))
 

@@ -30,8 +30,6 @@ INLINE run inside_of(const tw_cpu_line* line) {
 }
 
 #define LANE_REVERSED(lane, _) W - 1 - lane
-// Every other lane of two vectors, the second of which starts one element early so that it ends with the line.
-#define LANE_EVEN(lane, _) 2 * lane + (2 * lane >= W)
 #define LANE_OF_HALF(lane, half) half * W / 2 + lane / 2
 
 // Only the even lanes are written: the others may be another thread's.
@@ -126,6 +124,20 @@ void tw_cpu_gather(const tw_cpu_line* line, void* to, uint64_t fill) {
 void tw_cpu_scatter(const tw_cpu_line* line, const void* from) {
   const run r = inside_of(line);
   copy(r.data, line->step * line->stride, (const char*)from + r.begin * line->bytes, 1, r.end - r.begin, line->bytes);
+}
+
+void tw_cpu_gather_evens(const tw_cpu_line* line, void* spare, uint64_t fill) {
+  char* const dense = (char*)spare + 2 * line->count * line->bytes;
+  tw_cpu_gather(line, dense, fill);
+  BY_SIZE(line->bytes, repeat, spare, (const void*)dense, 1, 2 * line->count, 2, 0);
+}
+
+void tw_cpu_scatter_pairs(const tw_cpu_line* even, const tw_cpu_line* odd, void* spare) {
+  char* const dense = (char*)spare + 2 * even->count * even->bytes;
+  for (int half = 0; half < 2; ++half) {
+    copy(dense, 1, (char*)spare + half * even->bytes, 2, even->count, even->bytes);
+    tw_cpu_scatter(half ? odd : even, dense);
+  }
 }
 
 void tw_cpu_read_lines(const void** lines, const tw_cpu_line* along, const tw_cpu_line* across, void* spare, uint64_t fill) {
