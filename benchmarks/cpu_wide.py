@@ -207,9 +207,14 @@ def conv2d(side: int, channels: int, filters: int, window: int, stride: int, bat
 
 
 def matmul_int8(m: int, n: int, k: int) -> Work:
+    """PyTorch's integer product is slow on some processors, so the same product in f32 competes too."""
     a, b = (torch.randint(-128, 128, (rows, k), dtype=torch.int8) for rows in (m, n))
     out = torch.empty(m, n, dtype=torch.int32)
-    return Work(kernels.matmul_int8, [a, b], [out], {"oneDNN": lambda: torch._int_mm(a, b.T, out=out)}, 2 * m * n * k)
+    peers: Peers = {
+        "PyTorch": lambda: torch._int_mm(a, b.T, out=out),
+        "PyTorch in f32": functools.partial(torch.matmul, a.float(), b.float().T, out=out.float()),
+    }
+    return Work(kernels.matmul_int8, [a, b], [out], peers, 2 * m * n * k)
 
 
 def mapped(kernel: tw.Kernel, function: Callable[..., Tensor], *inputs: Tensor, flops: float = 0) -> Work:
