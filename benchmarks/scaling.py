@@ -60,6 +60,10 @@ def _helpers(count: int) -> dict[str, str]:
     return {"helpers": helpers, "body": _each("v = step{i}(v)\n", count)}
 
 
+def _both_ways(count: int) -> dict[str, str]:
+    return {"body": "w = x[:, :]\n" + "w = w / w.sum(N)\nw = w / w.sum(M)\n" * count + "v += w.max(M)\n"}
+
+
 def _threads(count: int) -> dict[str, str]:
     section = "for t in threads(64):\n    s[t] += x[t, {i}]\nv += s[0]\n"
     return {"body": "s = shared(f32[64], fill=0)\n" + _each(section, count)}
@@ -73,6 +77,7 @@ WAYS: dict[str, tuple[int, Callable[[int], dict[str, str]]]] = {
     "stores": (4, _statements("out[m, :] += v * {i}\n")),
     "operands": (5, lambda n: {"operands": _each(", y{i}: f32[M, N]", n), "body": _each("v += y{i}[m, :]\n", n)}),
     "reductions": (4, _statements("v = v - (v * {i}).sum(N)\n")),
+    "sums both ways": (2, _both_ways),
     "loops": (3, _statements("s{i} = zeros(m)\nfor k in tiles(K):\n    s{i} += (a[m, k] * {i}).sum(k)\nv *= s{i}\n")),
     "carries": (4, _carries),
     "dots": (2, _statements("v = v * {i}\nfor k in tiles(K):\n    v += a[m, k] @ b[k, :]\n")),

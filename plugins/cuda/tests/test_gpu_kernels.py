@@ -111,6 +111,26 @@ def best_of_rows(x: bf16[M, N], gain: bf16[N], out: Out[f32[M, N]], place: Out[i
         out[m, :], place[m] = row - row.max(N), row.argmax(N)
 
 
+@kernel
+def recentred_rows(x: f32[M, N], out: Out[f32[M, N]]):
+    """Its chain of reductions is long enough to be rolled into a loop."""
+    for m in grid(tiles(M)):
+        row = x[m, :]
+        for step in (1, 2, 3, 4, 5):
+            row = row * row / step - row.sum(N) / N
+            row = row / abs(row).max(N)
+        out[m, :] = row
+
+
+@kernel
+def balanced(x: f32[M, N], out: Out[f32[M, N]]):
+    plan = exp(x[:, :])
+    for _ in (1, 2, 3):
+        plan = plan / plan.sum(M)
+        plan = plan / plan.sum(N)
+    out[:, :] = plan * M * N
+
+
 def case(kernel, label, make, reference=None):
     kernel = KERNELS.get(kernel, kernel)
     return Case(f"{kernel.__name__}-{label}", "", kernel, make, reference)
@@ -211,6 +231,8 @@ ROWS = [
         (running_rows, lambda n: floats(f32, (5, n))),
     )
 ]
+ROWS += [case(recentred_rows, str(length), floats(f32, (3, length))) for length in (200, 4099, 16392)]
+ROWS += [case(balanced, f"{m}x{n}", floats(f32, (m, n))) for m, n in ((13, 70), (150, 9))]
 # Each takes a path that the Metal backend, which also runs the lists above, does not have.
 OWN_PATHS = [
     *(case("conv2d", f"batched_by_{stride}", image(11, 10, stride)) for stride in (1, 2, 3)),

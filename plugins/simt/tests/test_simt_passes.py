@@ -69,6 +69,40 @@ def shifted(x: bf16[M, N], out: Out[f32[M]]):
         out[m] = exp(x[m, :] - x[m, :].max(N)).sum(N)
 
 
+def chained(count):
+    steps = tuple(range(count))
+
+    @kernel
+    def chain(x: InOut[f32[M, N]], gain: f32[N], out: Out[f32[M, N]], places: Out[tw.i32[M]]):
+        for m in grid(tiles(M)):
+            row = x[m, :]
+            for step in steps:
+                total = zeros(m)
+                for n in tiles(N):
+                    total += gain[n].sum(n) * step / N
+                row = row - row.sum(N) / N + total / count
+                place = row.argmax(N)
+                row = row / abs(row).max(N) + tw.padded(gain, 0)[place] * gain[:]
+                out[m, :], places[m] = row, place
+            x[m, :] = row
+
+    return chain
+
+
+def balanced(count):
+    steps = tuple(range(count))
+
+    @kernel
+    def balance(x: f32[M, N], out: Out[f32[M, N]]):
+        plan = exp(x[:, :])
+        for _ in steps:
+            plan = plan / plan.sum(M)
+            plan = plan / plan.sum(N)
+        out[:, :] = plan
+
+    return balance
+
+
 def hard_rows(d):
     x = d.floats(6, 70, dtype=bf16, spread=20)
     x[0, :40], x[1], x[2, 50], x[3, 5], x[4, :30] = -tw.inf, -tw.inf, tw.inf, float("nan"), bf16.min
@@ -81,6 +115,8 @@ OWN = [
     Case("residual_in_place", "", residual_in_place, lambda d: (d.floats(5, 45), d.floats(5, 45)), None),
     Case("nested_regions", "", nested_regions, lambda d: (d.floats(15, 45, mean=3),), None),
     Case("both_ways", "", both_ways, lambda d: (d.floats(37, 45),), None),
+    Case("chained", "", chained(4), lambda d: (d.floats(5, 45), d.floats(45)), None),
+    Case("balanced", "", balanced(10), lambda d: (d.floats(19, 45),), None),
 ]
 
 
@@ -202,6 +238,13 @@ def test_a_chain_of_three_hundred_branches_is_run_again():
 
     program = first_variant(chain)
     assert not stream(program, long_axes(program), reruns=True)[1]
+
+
+@pytest.mark.parametrize("grown", [chained, balanced])
+def test_streamed_reductions_grow_no_faster_than_the_kernel(grown):
+    programs = [first_variant(grown(count)) for count in (10, 30)]
+    short, long = (len(list(ir.walk(stream(program, long_axes(program))[0]))) for program in programs)
+    assert long <= 3.1 * short
 
 
 def test_a_maximum_and_the_sum_shifted_by_it_take_one_pass():

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tilewheel import ir
 from tilewheel.ir import Atomic, Axis, Block, Const, Dot, Index, Load, Map, Node, Reduce, Scan, Store, Value
 
+from tilewheel_simt.chains import roll_chains
 from tilewheel_simt.folds import (
     Carrier,
     Chain,
@@ -19,6 +20,9 @@ from tilewheel_simt.folds import (
     shifted_sums,
 )
 from tilewheel_simt.rerunning import Rerun, can_rerun, with_axes
+
+_MOST_NESTED = 2
+"""Loops over one axis, each inside the last. Every further one multiplies both the code and its running time."""
 
 
 class _MustHold(Exception):
@@ -35,8 +39,9 @@ def stream(program: ir.Program, axes: Collection[Axis], reruns: bool = False) ->
     """
     held: set[Axis] = set()
     while remaining := set(axes) - held:
+        rolled = roll_chains(program, remaining)
         try:
-            body = _Streamer(program, remaining, reruns).block(program.grid.body)
+            body = _Streamer(rolled, remaining, reruns).block(rolled.grid.body)
         except _MustHold as refusal:
             held |= refusal.axes
         else:
@@ -65,6 +70,8 @@ class _Streamer:
         self.users = ir.users(program)
         self.places = {value: place for place, node in enumerate(ir.walk(program)) for value in ir.results(node)}
         self.scanned = {node.over for node in ir.nodes_of(program, Scan)}
+        accesses = [node for node in ir.walk(program) if isinstance(node, Load | Store)]
+        self.streamed_memories = {node.memory for node in accesses if self.long(node.indices)}
         self.shifted_sums = shifted_sums(program)
         self.replaced: dict[Value, Value] = {}
         self.writes: Counter[ir.Memory] = Counter()
@@ -94,6 +101,8 @@ class _Streamer:
         return tuple(outside.nodes)
 
     def may_pass(self, node: Node, waiting: list[Store]) -> bool:
+        if isinstance(node, Store) and not self.long(node.indices):
+            return node.memory not in self.streamed_memories
         if isinstance(node, Store):
             clashes = any(store.memory is node.memory and not _same_cells(store, node) for store in waiting)
             return self.long(node.indices) == self.long(waiting[0].indices) and not clashes
@@ -163,6 +172,8 @@ class _Streamer:
         self.writes.update(_written(nodes))
 
     def open(self, axis: Axis, chain: Chain, user: Node) -> Chain:
+        if sum(scope.axis is axis for scope in chain) == _MOST_NESTED:
+            raise _MustHold([axis])
         start: Value
         if axis.extent is None:
             start, stop = (Index(axis, part, dtype=ir.i32, location=user.location) for part in ("start", "stop"))
