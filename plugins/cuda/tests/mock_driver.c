@@ -1,6 +1,8 @@
 // Stands in for libcuda.so.1, and prints what it is asked to do. MOCK_CAPABILITY and MOCK_VERSION describe it.
+// With MOCK_PTX, it refuses the first PTX as too new, and then answers with that code.
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define SUCCEEDS(name) int name() { return 0; }
 
@@ -21,8 +23,15 @@ int cuDeviceGetAttribute(int* value, int attribute) {
 }
 
 int cuCtxPushCurrent_v2(long context) { return printf("device %ld\n", context - 100), fflush(stdout); }
-int cuModuleLoadData(void** module, const char* code) { return puts(code[1] == 'E' ? "cubin" : "ptx"), fflush(stdout); }
 int cuMemAllocFromPoolAsync(void** data, size_t bytes) { return printf("workspace %zu\n", bytes), fflush(stdout); }
+
+int cuModuleLoadData(void** module, const char* code) {
+  static int loads;
+  if (!getenv("MOCK_PTX")) return puts(code[1] == 'E' ? "cubin" : "ptx"), fflush(stdout);
+  if (!loads++) return 222;
+  const char* version = strstr(code, ".version");
+  return printf("%.*s\n", (int)strcspn(version, "\n"), version), fflush(stdout), atoi(getenv("MOCK_PTX"));
+}
 
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { return *blocks = 8, 0; }
 

@@ -110,6 +110,15 @@ def test_code_is_loaded_once_on_the_arguments_gpu(run, capability, image):
     assert {line for line in output if line.startswith("device")} == {"device 3"}
 
 
+def test_ptx_that_the_driver_finds_too_new_is_offered_as_the_oldest(run, monkeypatch):
+    monkeypatch.setenv("MOCK_PTX", "0")
+    output = run("double(Far(4), Far(4))", 120)
+    assert re.search(r"^\.version 9\.0 *$", output, re.MULTILINE) and launches(output)
+    monkeypatch.setenv("MOCK_PTX", "218")
+    output = run("double(Far(4), Far(4))", 120)
+    assert "update the driver, or build for this GPU" in output and not launches(output)
+
+
 def test_aligned_calls_take_the_vector_kernel_and_empty_ones_none(run):
     output = run("for n in (4096, 4097, 0): double(Far(n), Far(n))", 90)
     assert launches(output) == [("0", "2"), ("1", "5")]

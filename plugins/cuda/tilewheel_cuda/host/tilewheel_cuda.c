@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define OLDEST_PTX "9.0"  // CUDA 13.0's
 #define MAX_WORKSPACE_BYTES (64 << 20)
 #define HELPER_THREADS 512  // as in tw_sum_parts_T
 #define MAX_HELPER_ROWS 16
@@ -68,6 +69,18 @@ tw_status tw_cuda_supports(const tw_cuda_program* program, tw_device device, cha
   return status ? status : find_image(program, gpu, &image, error);
 }
 
+// Each NVRTC marks PTX with its own version, which an older driver refuses even if it knows every instruction.
+static int load_as_oldest_ptx(void** handle, const char* ptx) {
+  char* text = strdup(ptx);
+  if (!text) return CU_OUT_OF_MEMORY;
+  char* version = strstr(text, "\n.version ") + strlen("\n.version ");
+  memset(version, ' ', strcspn(version, "\n"));
+  memcpy(version, OLDEST_PTX, strlen(OLDEST_PTX));
+  const int result = tw_cu.cuModuleLoadData(handle, text);
+  free(text);
+  return result;
+}
+
 static tw_status load(const session* s, module* _Atomic* place) {
   const tw_cuda_image* image;
   tw_status status = find_image(s->program, s->gpu, &image, s->call->error);
@@ -75,7 +88,13 @@ static tw_status load(const session* s, module* _Atomic* place) {
   module* loaded = calloc(1, sizeof(module) + image->kernel_count * sizeof loaded->functions[0]);
   if (!loaded) return tw_cuda_check(CU_OUT_OF_MEMORY, "load the kernel", s->call->error);
   loaded->image = image;
-  status = tw_cuda_check(tw_cu.cuModuleLoadData(&loaded->handle, image->code->data), "load the kernel", s->call->error);
+  const char *code = (const char*)image->code->data, *doing = "load the kernel";
+  int result = tw_cu.cuModuleLoadData(&loaded->handle, code);
+  if (result == CU_UNSUPPORTED_PTX_VERSION && image->runs_on == TW_CUDA_ANY_LATER) {
+    doing = "load PTX from a newer CUDA than the driver's; update the driver, or build for this GPU's architecture";
+    result = load_as_oldest_ptx(&loaded->handle, code);
+  }
+  status = tw_cuda_check(result, doing, s->call->error);
   if (status)
     free(loaded);
   else
