@@ -1,6 +1,8 @@
 """What can be checked with no GPU: every kernel prints, and each matrix path compiles for each architecture."""
 
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import tilewheel as tw
@@ -76,6 +78,12 @@ def test_a_chip_takes_each_path_that_it_has_and_multiplies_plainly_otherwise(pat
         assert re.search(instruction, ptx)
     elif path != "mma-f16":
         assert "mma" not in ptx.replace(name, "")
+
+
+@pytest.mark.parametrize(("name", "limit"), [("tall_tiles", "true"), ("weighted_by_long_sums", "dims[1] <= 16384")])
+def test_an_axis_that_streaming_a_fixed_one_would_leave_whole_is_streamed_or_limited(name, limit):
+    _, tables = printed(runpy.run_path(str(Path(__file__).with_name("test_gpu_kernels.py")))[name])
+    assert re.findall("return (.*);", tables)[-1] == limit
 
 
 def test_an_f32_dot_is_not_tf32_unless_asked():

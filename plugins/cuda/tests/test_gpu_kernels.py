@@ -131,6 +131,25 @@ def balanced(x: f32[M, N], out: Out[f32[M, N]]):
     out[:, :] = plan * M * N
 
 
+@kernel
+def tall_tiles(a: f16[K, M], b: f16[K, N], out: Out[f32[M, N]]):
+    """Both axes of its carry are too long to hold."""
+    for m in grid(tiles(M, size=512)):
+        acc = zeros(m, N)
+        for k in tiles(K):
+            acc += a[k, m] @ b[k, :]
+        out[m, :] = acc
+
+
+@kernel
+def weighted_by_long_sums(x: f32[M, N], weights: f32[M, 20000], out: Out[f32[N]]):
+    """Its loop has a second streamed axis, of fixed extent."""
+    total = zeros(N)
+    for m in range(M):
+        total = total * 0.5 + x[m, :] * weights[m, :].max()
+    out[:] = total
+
+
 def case(kernel, label, make, reference=None):
     kernel = KERNELS.get(kernel, kernel)
     return Case(f"{kernel.__name__}-{label}", "", kernel, make, reference)
@@ -232,10 +251,12 @@ ROWS = [
     )
 ]
 ROWS += [case(recentred_rows, str(length), floats(f32, (3, length))) for length in (200, 4099, 16392)]
+ROWS += [case(weighted_by_long_sums, "short", floats(f32, (3, 301), (3, 20000)))]
 ROWS += [case(balanced, f"{m}x{n}", floats(f32, (m, n))) for m, n in ((13, 70), (150, 9))]
 # Each takes a path that the Metal backend, which also runs the lists above, does not have.
 OWN_PATHS = [
     *(case("conv2d", f"batched_by_{stride}", image(11, 10, stride)) for stride in (1, 2, 3)),
+    *(case(tall_tiles, str(n), floats(f16, (24, 136), (24, n))) for n in (40, 300)),
     case("causal_attention", "loud", loud_scores),
     case("matmul", "f32", floats(f32, (1300, 264), (264, 1500)), np.matmul),
     *(case("matmul", f"f32_{side}_transposed", turned(f32, 296, 200, 264, side)) for side in "ab"),

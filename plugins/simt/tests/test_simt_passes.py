@@ -153,6 +153,14 @@ def test_streaming_every_fixed_and_whole_axis(case, check_pass):
     check_pass(streamed, case)
 
 
+@pytest.mark.parametrize(
+    "case", [case for case in (*CASES, *OWN) if ir.nodes_of(first_variant(case.kernel), ir.Reduce)], ids=str
+)
+def test_rolling_chains_of_any_length(case, check_pass, monkeypatch):
+    monkeypatch.setattr("tilewheel_simt.chains.LONGEST_PRINTED", 0)
+    check_pass(lambda program: stream(program, long_axes(program), reruns=True)[0], case)
+
+
 @kernel
 def no_grid(x: f32[M, N], out: InOut[f32[M, N]]):
     for i in range(M):

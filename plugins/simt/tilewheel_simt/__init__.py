@@ -33,7 +33,7 @@ from tilewheel_simt.layout import (
 from tilewheel_simt.machine import Blocking, Machine
 from tilewheel_simt.memory import fills_with_zero
 from tilewheel_simt.passes import is_chained, is_copy
-from tilewheel_simt.planning import plan, prepare, streamed
+from tilewheel_simt.planning import limited, plan, prepare, streamed
 from tilewheel_simt.register_units import Arrangement, RegisterUnit, Role, swizzled
 from tilewheel_simt.regridding import group_levels, lift_loop, ragged_level, tile_batch
 from tilewheel_simt.rounding import rough_values
@@ -95,6 +95,7 @@ __all__ = [
     "is_chained",
     "is_copy",
     "lift_loop",
+    "limited",
     "log2",
     "ordered_levels",
     "parameters",

@@ -74,6 +74,12 @@ def unbounded_axes(program: ir.Program) -> list[Axis]:
     return [axis for axis in axes if axis.extent and axis.size is None]
 
 
+def longest_held(program: ir.Program, held: set[Axis]) -> int:
+    """The limit on each of these axes, in a program without dots."""
+    together = max(len(held.intersection(shape)) for shape in [(), *tile_shapes(program)])
+    return 1 << log2(MOST_HELD) // max(together, 1)
+
+
 def dot_cases(program: ir.Program) -> list[Case]:
     """The aligned cases of a program with dots: one, or a few sizes if it carries an axis of run-time extent."""
     unbounded = unbounded_axes(program)
@@ -122,8 +128,7 @@ def usual_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
     unbounded = unbounded_axes(program)
     _, held = stream(program, unbounded)
     uses = Counter(Case().contiguous_axis(node) for node in ir.walk(program) if isinstance(node, AccessNode))
-    together = max(len(held.intersection(shape)) for shape in [(), *tile_shapes(program)])
-    most = 1 << log2(MOST_HELD) // max(together, 1)
+    most = longest_held(program, held)
     limits = {axis: most for axis in unbounded if axis in held}
     if row := max(unbounded, key=lambda axis: (axis in held, uses[axis]), default=None):
         yield Case(False, {**limits, row: min(_SHORT_ROW, most)})

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tilewheel import ir
 from tilewheel.ir import Axis
 
-from tilewheel_simt.cases import MOST_HELD, Case, thin_cases, tile_shapes, unbounded_axes, usual_cases
+from tilewheel_simt.cases import MOST_HELD, Case, longest_held, thin_cases, tile_shapes, unbounded_axes, usual_cases
 from tilewheel_simt.emitter import Emitter
 from tilewheel_simt.kernel import Kernel, print_kernel
 from tilewheel_simt.layout import log2
@@ -78,6 +79,13 @@ def streamed(program: ir.Program, case: Case, longest: int = _LONGEST_DOT_AXES[0
     return load_early(program, 1 if has_dots else max([1, *map(len, tile_shapes(program))]))
 
 
+def limited(case: Case, looped: ir.Program, longest: int = _LONGEST_DOT_AXES[0]) -> Case:
+    """`case` with a limit on each axis of run-time extent that streaming the fixed ones has left whole."""
+    held = unbounded_axes(looped)
+    most = longest if ir.nodes_of(looped, ir.Dot) else longest_held(looped, set(held))
+    return replace(case, limits={**case.limits, **{axis: most for axis in held if axis not in case.limits}})
+
+
 def _fitted(program: ir.Program, machine: Machine, case: Case, name: str) -> Kernel:
     """The kernel with the largest tiles that fit."""
     needed = 0
@@ -93,7 +101,7 @@ def _fitted(program: ir.Program, machine: Machine, case: Case, name: str) -> Ker
                 )
         blockings = list(machine.blocking.shrinking()) if has_dots else [machine.blocking]
         for blocking in blockings:
-            chosen = schedule(looped, machine, case, blocking)
+            chosen = schedule(looped, machine, limited(case, looped, longest), blocking)
             if chosen.threads > machine.max_threads:
                 raise machine.target.refusal(
                     f"runs at most {machine.max_threads} threads in an instance", program.location, "ask for fewer"

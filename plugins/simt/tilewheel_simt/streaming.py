@@ -43,7 +43,8 @@ def stream(program: ir.Program, axes: Collection[Axis], reruns: bool = False) ->
         try:
             body = _Streamer(rolled, remaining, reruns).block(rolled.grid.body)
         except _MustHold as refusal:
-            held |= refusal.axes
+            # Holding a fixed axis limits no call, and may be enough for the others to be streamed.
+            held |= {axis for axis in refusal.axes if axis.size is not None} or refusal.axes
         else:
             return ir.remove_dead_code(replace(program, grid=replace(program.grid, body=body))), held
     return program, held

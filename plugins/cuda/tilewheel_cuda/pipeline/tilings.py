@@ -13,6 +13,7 @@ from tilewheel_simt import (
     host_expressions,
     is_chained,
     lift_loop,
+    limited,
     ragged_level,
     streamed,
     tile_batch,
@@ -51,6 +52,7 @@ class Repertoire:
     def candidates(self, program: ir.Program) -> Iterator[tuple[ir.Program, Case, Tiling]]:
         for case in dot_cases(program):
             looped = streamed(program, case)
+            case = limited(case, looped)
             usual = self.chained if is_chained(program) else self.products
             if ragged_level(lifted := lift_loop(looped, ragged=True)) and (groups := _group_count(lifted)):
                 yield looped, replace(case, conditions=(f"{_MOST_GROUPS + 1} <= {groups}",)), usual[len(usual) // 2]
