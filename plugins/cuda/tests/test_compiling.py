@@ -16,6 +16,7 @@ from tilewheel_cuda.pipeline.softmax import defer_scales
 KERNELS = {case.kernel.__name__: case.kernel for case in CASES}
 ONE_TILING = {"rows": 64, "columns": 64, "depth": 64, "cluster": 1, "ping_pong": False}
 N = Dim("N")
+ON_GPU = runpy.run_path(str(Path(__file__).with_name("test_gpu_kernels.py")))
 FULL = pytest.mark.full
 
 
@@ -82,8 +83,13 @@ def test_a_chip_takes_each_path_that_it_has_and_multiplies_plainly_otherwise(pat
 
 @pytest.mark.parametrize(("name", "limit"), [("tall_tiles", "true"), ("weighted_by_long_sums", "dims[1] <= 16384")])
 def test_an_axis_that_streaming_a_fixed_one_would_leave_whole_is_streamed_or_limited(name, limit):
-    _, tables = printed(runpy.run_path(str(Path(__file__).with_name("test_gpu_kernels.py")))[name])
+    _, tables = printed(ON_GPU[name])
     assert re.findall("return (.*);", tables)[-1] == limit
+
+
+@pytest.mark.parametrize("name", ["chosen_sides", "gathered_flags"])
+def test_sides_from_branches_carries_and_booleans_are_pipelined(name):
+    assert "wgmma.mma_async" in compiled(ON_GPU[name], "sm_90a", ONE_TILING, "pipeline0").ptx.decode()
 
 
 def test_an_f32_dot_is_not_tf32_unless_asked():

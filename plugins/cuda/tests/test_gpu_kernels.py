@@ -150,6 +150,28 @@ def weighted_by_long_sums(x: f32[M, N], weights: f32[M, 20000], out: Out[f32[N]]
     out[:] = total
 
 
+@kernel
+def chosen_sides(a: bf16[M, K], b: bf16[K, N], w: bf16[D, D], first: bf16[M, D], way: i32, out: Out[f32[M, N]]):
+    """The rows of its dots come straight from a branch, a carry and a loop's result."""
+    for m, n in grid(tiles(M), tiles(N)):
+        acc, state = zeros(m, n), first[m, :]
+        for k in tiles(K):
+            acc += (a[m, k] if way > 0 else (-a[m, k]).to(bf16)) @ b[k, n]
+        for step in range(3):
+            acc += state @ b[step + tw.indices(D), n]
+            state = (state + w[step, :]).to(bf16)
+        out[m, n] = acc + state @ b[tw.indices(D), n]
+
+
+@kernel
+def gathered_flags(a: tw.i8[M, K], flags: tw.boolean[S, N], rows: i32[K], out: Out[i32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        acc = zeros(m, n, dtype=i32)
+        for k in tiles(K):
+            acc += a[m, k] @ flags[rows[k], n].to(tw.i8)
+        out[m, n] = acc
+
+
 def case(kernel, label, make, reference=None):
     kernel = KERNELS.get(kernel, kernel)
     return Case(f"{kernel.__name__}-{label}", "", kernel, make, reference)
@@ -205,6 +227,10 @@ def turned(dtype, m, n, k, side):
     return make
 
 
+def flag_rows(d):
+    return d.integers(136, 272, dtype=tw.i8), d.floats(90, 144, mean=0.1) > 0, d.integers(272, low=0, high=89)
+
+
 def count_bytes(x):
     return np.bincount(x, minlength=256)
 
@@ -257,6 +283,15 @@ ROWS += [case(balanced, f"{m}x{n}", floats(f32, (m, n))) for m, n in ((13, 70), 
 OWN_PATHS = [
     *(case("conv2d", f"batched_by_{stride}", image(11, 10, stride)) for stride in (1, 2, 3)),
     *(case(tall_tiles, str(n), floats(f16, (24, 136), (24, n))) for n in (40, 300)),
+    *(
+        case(
+            chosen_sides,
+            str(way),
+            lambda d, way=way: [*floats(bf16, (200, 264), (264, 136), (64, 64), (200, 64))(d), way],
+        )
+        for way in (0, 1)
+    ),
+    case(gathered_flags, "wide", flag_rows),
     case("causal_attention", "loud", loud_scores),
     case("matmul", "f32", floats(f32, (1300, 264), (264, 1500)), np.matmul),
     *(case("matmul", f"f32_{side}_transposed", turned(f32, 296, 200, 264, side)) for side in "ab"),

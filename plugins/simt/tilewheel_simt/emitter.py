@@ -46,6 +46,10 @@ class Emitter(Writer):
         self.facts = Facts(schedule)
         self.users = ir.users(program)
         self.region = {node: around[-1:] for node, around in ir.walk_nested(program)}
+        for node, region in list(self.region.items()):
+            self.region.update(dict.fromkeys(ir.results(node), region))
+            if isinstance(node, ir.Loop):
+                self.region.update(dict.fromkeys(ir.bound_inside(node), (node,)))
         self.rough = set() if schedule.machine.exact_math else rough_values(program)
         self.conditions: list[str] = []
         """What the host has to check before it launches this kernel."""

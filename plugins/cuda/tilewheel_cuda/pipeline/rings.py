@@ -122,7 +122,8 @@ def _copy(emitter: Emitter, load: ir.Load, design: Design) -> Copy | None:
     is_shared = design.cluster is not None and load not in ir.Dependence(schedule.program).on([design.cluster.axis])
     name, line = emitter.names.fresh(f"{load.memory.name}_map"), 16 // load.dtype.bytes
     boxes = find_boxes(facts, load, form, name, 1 + is_shared) if design.has_engine else None
-    if not boxes and (form.bytes < 16 * WARPGROUP or load.dtype.bytes > 4 or facts.vector(load, axis, line) is None):
+    has_lines = emitter.dialect.widest_vector(load.dtype) == line
+    if not boxes and (form.bytes < 16 * WARPGROUP or not has_lines or facts.vector(load, axis, line) is None):
         return None
     readers = frozenset(
         product.dot
