@@ -99,9 +99,10 @@ def _fitted(program: ir.Program, machine: Machine, case: Case, name: str) -> Ker
                     node.location,
                     "loop over it with `tiles`",
                 )
+        bounded = limited(case, looped, longest)
         blockings = list(machine.blocking.shrinking()) if has_dots else [machine.blocking]
         for blocking in blockings:
-            chosen = schedule(looped, machine, limited(case, looped, longest), blocking)
+            chosen = schedule(looped, machine, bounded, blocking)
             if chosen.threads > machine.max_threads:
                 raise machine.target.refusal(
                     f"runs at most {machine.max_threads} threads in an instance", program.location, "ask for fewer"
