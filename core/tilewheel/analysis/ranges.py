@@ -133,6 +133,8 @@ class Ranges:
                 identity = int(ir.REDUCTIONS[op].identity(value.dtype))
                 is_filled = all(axis.extent is None or self.of(axis.extent).low > 0 for axis in over)
                 return self.of(source) if is_filled else self.of(source) | Interval(identity, identity)
+            case ir.Take(source):
+                return self.of(source) | _ZERO
             case ir.Subgroup("lane"):
                 return Interval(0, ir.SUBGROUP_SIZE - 1)
         if isinstance(level := self._counters.get(value), ir.Threads):

@@ -20,7 +20,7 @@ from tilewheel.ir.nodes import (
     Tiles,
     Value,
 )
-from tilewheel.ir.walk import Region, constant, inputs, levels, nodes_of, union_axes, users, walk_nested
+from tilewheel.ir.walk import Region, constant, crossed, inputs, levels, nodes_of, union_axes, users, walk_nested
 
 Sharding = dict[str, int | str]
 """For each operand: the place of the extent that is split, or else "whole" or "partial" (the parts add up to it)."""
@@ -126,6 +126,8 @@ class _Split:
                 return terms > 0
             case nodes.Scan(_, over):
                 _require(over not in self.variables)
+            case nodes.Fold() | nodes.Take() | nodes.Sort():
+                _require(count == 0 and self.variables.isdisjoint(crossed(node)))
             case Map("add" | "sub") if count:
                 _require(all(arg in self.partial or _is_zero(arg) for arg in args))
             case Map("mul" | "neg" | "broadcast" | "div") if count:

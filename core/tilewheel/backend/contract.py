@@ -39,7 +39,10 @@ class Target:
     needs_fixed_extents: bool = False
     """If so, its programs have no `dims`: builds read `[tool.tilewheel.shapes]`, and `tw.compile` the call."""
     native: tuple[str, ...] = ()
-    """The rows of `ir.OPS` that it does itself, of those that have an expansion. The core expands the others."""
+    """What it does itself, of the rows of `ir.OPS` that have an expansion and of the nodes "fold", "take" and "sort".
+
+    The core expands the others.
+    """
     parallelism: int = 1
     """How many instances fill the machine. The core splits the long loops of a launch that has far fewer."""
     accurate_depth: int | None = None

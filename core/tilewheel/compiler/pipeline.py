@@ -10,6 +10,7 @@ from typing import TypeVar
 from tilewheel import ir
 from tilewheel.backend import LowerError, Target
 from tilewheel.passes import expand_operations, run_passes
+from tilewheel.passes.across.expand import expand_tile_operations
 from tilewheel.passes.bounds import check_indices
 from tilewheel.passes.spill import spill_long_rows
 from tilewheel.passes.split import Capacity, split_long_loops
@@ -23,8 +24,10 @@ def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Se
         return map_programs(sequence, functools.partial(expand_operations, native=target.native))
 
     split = functools.partial(split_long_loops, capacity=capacity_of(target) if splits else Capacity(1))
-    spill = functools.partial(spill_long_rows, most_held=target.limits.get("held_elements", 0))
-    return run_passes(sequence, (check_indices, split, spill, expand, tidy_steps))
+    most_held = target.limits.get("held_elements", 0)
+    across = functools.partial(expand_tile_operations, native=target.native, most_held=most_held)
+    spill = functools.partial(spill_long_rows, most_held=most_held)
+    return run_passes(sequence, (check_indices, across, split, spill, expand, tidy_steps))
 
 
 def capacity_of(target: Target) -> Capacity:

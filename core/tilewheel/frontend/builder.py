@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Literal
 
 import numpy as np
@@ -37,18 +36,12 @@ class Builder(ir.Builder):
         """The number behind each f32 constant to which the author gave no dtype."""
         self.spellings: dict[Value, str] = {}
         """How the length of each `indices` of a plain number was written."""
-        self.levels: tuple[ir.Tiles | ir.Range, ...] = ()
-        """Those of the grid that the trace is in."""
-        self.grid_depth = 0
-        """How many scopes are outside it."""
         self.pinned: set[Axis] = set()
         """Tiles that the author left open, and that had to be given a size."""
         self.twins: dict[Axis, Axis] = {}
         """The tile of each `axis(tile)`."""
-        self.origins: dict[Value, tuple[Value | Axis, ...]] = {}
-        """What a value was made from by way of memory, and the open tile of which it is a scan or a reduction."""
-        self.rooms: dict[Hashable, Memory] = {}
-        """Those of this phase."""
+        self.origins: dict[Value, tuple[Axis, ...]] = {}
+        """The axis of each scan or reduction that is written out as a loop."""
         self.tables: dict[Hashable, Scratch] = {}
         self.requirements: list[ir.Require] = []
         """Those that every call must meet."""
@@ -63,17 +56,6 @@ class Builder(ir.Builder):
 
     def end_phase(self) -> None:
         self.readable |= self.written
-        self.rooms.clear()
-
-    @contextlib.contextmanager
-    def outside_grid(self) -> Iterator[Scope]:
-        """Builds ahead of the grid that the trace is in, or else at the top level."""
-        scopes = self.scopes
-        self.scopes = scopes[: self.grid_depth if self.is_in_grid else 1]
-        try:
-            yield self.scopes[-1]
-        finally:
-            self.scopes = scopes
 
     def is_open(self, axis: Axis) -> bool:
         """Whether it is a tile of which the author fixed no size."""
@@ -87,10 +69,6 @@ class Builder(ir.Builder):
             object.__setattr__(axis, "size", size)
         return axis.size or size
 
-    def made_from(self, value: Value, *origins: Value | Axis) -> Value:
-        self.origins[value] = origins
-        return value
-
     def check(self, condition: ir.Term, message: str, error: Literal["IndexError", "ValueError"]) -> None:
         holds = self.value(condition)
         if isinstance(holds, Const) and (holds.value or len(self.scopes) <= 1 + self.is_in_grid):
@@ -102,10 +80,17 @@ class Builder(ir.Builder):
         else:
             self.emit(ir.Check(holds, message, error, location=self.location))
 
+    def check_within(self, index: Value, start: ir.Term, stop: ir.Term, what: str) -> None:
+        for holds in (self.cast(start, index.dtype) <= index, index < self.cast(stop, index.dtype)):
+            self.check(holds, f"an index is out of range for {what}", "IndexError")
+
     def untyped(self, number: Number, axes: tuple[Axis, ...] = ()) -> Value:
         node = Const(rounded(number, f32), dtype=f32, axes=axes, location=self.location)
         self.exact[value := self.pure(("untyped", repr(number), axes), node)] = number
         return value
+
+    def const_like(self, like: Const, axes: tuple[Axis, ...]) -> Value:
+        return self.untyped(self.exact[like], axes) if like in self.exact else super().const_like(like, axes)
 
     def given(self, value: Value) -> Value:
         """`value`, with a dtype that the author chose."""

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from tilewheel import ir
 from tilewheel.errors import KernelError
-from tilewheel.frontend import across, gathering, sorting
-from tilewheel.frontend.rooms import Line
+from tilewheel.frontend import across, sorting
 from tilewheel.frontend.scans import Scanner
 from tilewheel.frontend.values import Values, describe
 from tilewheel.ir import Axis, DType, Value
+from tilewheel.passes.across.positions import Line, at, mirrored
 
 
 def as_dtype(thing: object) -> DType:
@@ -63,7 +63,10 @@ class Methods:
 
     def cumsum(self, *axes: object, axis: object = (), reverse: object = False) -> object:
         if self._values.flag(reverse, "`reverse`"):
-            return self._scanner("add", self.value, self._axis("cumsum", *axes, axis), True).scan()
+            along = self._axis("cumsum", *axes, axis)
+            return mirrored(
+                self._new, across.scan(self._values, mirrored(self._new, self.value, along), [along]), along
+            )
         return across.scan(self._values, self.value, spread((*axes, axis)))
 
     def cumprod(self, axis: object = (), *, reverse: object = False) -> object:
@@ -75,8 +78,8 @@ class Methods:
         stop = line.axis.extent or new.index(line.axis, "stop")
         is_twin = isinstance(place, ir.Index) and place.part == "lanes" and line.axis.extent is None
         if not (is_twin and len({new.twins.get(each, each) for each in (line.axis, *place.axes)}) == 1):
-            gathering.require_within(new, place, line.start, stop, f"the axis `{line.axis}`")
-        return gathering.at(new, self.value, line.axis, place.to(ir.i32) - line.start)
+            new.check_within(place, line.start, stop, f"the axis `{line.axis}`")
+        return at(new, self.value, line.axis, place.to(ir.i32) - line.start)
 
     def _order(self, axis: Axis, descending: object) -> Value:
         return sorting.order(self._new, self.value, axis, self._values.flag(descending, "`descending`"))
@@ -87,7 +90,7 @@ class Methods:
 
     def sort(self, axis: object = (), descending: object = False) -> Value:
         along = self._axis("sort", axis)
-        return gathering.at(self._new, self.value, along, self._order(along, descending))
+        return at(self._new, self.value, along, self._order(along, descending), is_inside=True)
 
     def topk(self, axis: object, ranks: object) -> tuple[Value, Value]:
         along, other = self._axis("topk", axis), self._values.axis(ranks)
@@ -95,7 +98,7 @@ class Methods:
             raise KernelError(f"`topk` needs a new axis for its results, and `{other}` is none", hint="pass axis(K)")
         positions = sorting.largest(self._new, self.value, along, other)
         places = self._new.value(positions + Line(self._new, along).start)
-        return gathering.at(self._new, self.value, along, positions), places
+        return at(self._new, self.value, along, positions, is_inside=True), places
 
 
 METHODS = tuple(name for name in vars(Methods) if not name.startswith("_"))

@@ -373,14 +373,13 @@ class Statements(Expressions):
         builder.end_phase()
         # An instance may return, whatever loops are around its grid.
         open_loops, self.frame.open_loops, builder.is_in_grid = self.frame.open_loops, 0, True
-        builder.levels, builder.grid_depth = levels, len(builder.scopes)
         try:
             with builder.inside() as scope:
                 self.assign(node.target, variables if len(variables) > 1 else variables[0])
                 if (returned := self.run(node.body)) and returned.value is not None:
                     raise KernelError("an instance returns nothing", hint="store its result in an operand")
         finally:
-            self.frame.open_loops, builder.is_in_grid, builder.levels = open_loops, False, ()
+            self.frame.open_loops, builder.is_in_grid = open_loops, False
         builder.emit(ir.Grid(levels, tuple(scope.nodes), location=over.location))
         builder.end_phase()
         self._end(assigned_names(node), "was each instance's own, and ended with the grid", "use it inside the grid")

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewheel import ir
-from tilewheel.frontend.gathering import require_within
 from tilewheel.frontend.limits import MAX_TABLE
 from tilewheel.frontend.structures import are_alike, leaves, with_leaves
 from tilewheel.frontend.values import NotConstant, Values, describe
@@ -28,7 +27,7 @@ def look_up(values: Values, table: tuple[object, ...] | ir.Array, keys: Sequence
         raise NotConstant(f"a table of shape {shape} cannot be read at {len(keys)} run-time indices", hint=hint)
     flat = new.const(0)
     for index, extent in zip(indices, shape, strict=True):
-        require_within(new, index, 0, extent, "this table")
+        new.check_within(index, 0, extent, "this table")
         flat = new.value(index.to(ir.i32) + flat * extent)
     dtype = None
     if isinstance(table, np.ndarray):

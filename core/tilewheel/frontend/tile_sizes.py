@@ -16,18 +16,20 @@ Partials = dict[Axis, Value]
 
 def refuse_open_tile_results(traced: ir.Sequence, builder: Builder) -> None:
     """Such a partial result must be completed by a carry or by `+=` before it is stored."""
-    if builder.pinned or any(builder.is_open(axis) for node in ir.walk(traced.body) for axis in _across(node)):
+    if builder.origins or any(builder.is_open(axis) for node in ir.walk(traced.body) for axis in _across(node)):
         _Flow(traced, builder).visit(traced.body, ())
 
 
 def _across(node: ir.Node) -> tuple[Axis, ...]:
-    return node.over if isinstance(node, ir.Reduce) else (node.over,) if isinstance(node, ir.Scan | ir.Dot) else ()
+    """Without the axis of a `Take` that only renames or permutes it."""
+    is_moved = isinstance(node, ir.Take) and not {*node.position.axes} <= {*node.source.axes} - {node.over}
+    return () if is_moved else ir.crossed(node)
 
 
 class _Flow:
     def __init__(self, traced: ir.Sequence, builder: Builder) -> None:
         self.builder = builder
-        self.dependence = Dependence(traced.body, builder.origins)
+        self.dependence = Dependence(traced.body)
         self.partials: dict[Value, Partials] = {}
 
     def joined(self, *values: Value) -> Partials:
@@ -49,12 +51,9 @@ class _Flow:
             elif isinstance(node, Value) and not isinstance(node, ir.Atomic):
                 # A condition may only spare work, as `if mask.any():` does.
                 sources = ir.inputs(node)[isinstance(node, ir.Map) and node.op == "where" :]
-                origins = self.builder.origins.get(node, ())
-                axes = [*_across(node), *(each for each in origins if isinstance(each, Axis))]
+                axes = [*_across(node), *self.builder.origins.get(node, ())]
                 own = {self.builder.twins.get(axis, axis): node for axis in axes if self.builder.is_open(axis)}
-                self.partials[node] = own | self.joined(
-                    *sources, *(each for each in origins if isinstance(each, Value))
-                )
+                self.partials[node] = own | self.joined(*sources)
 
     def left_by(self, loop: ir.Loop, carry: ir.Carry) -> Iterator[tuple[Axis, Value]]:
         level = loop.over
@@ -69,7 +68,7 @@ class _Flow:
 
     def check(self, store: ir.Store, loops: tuple[ir.Loop, ...]) -> None:
         partials = self.joined(store.value)
-        if not partials or isinstance(store.memory, ir.Shared) or store.memory.is_room:
+        if not partials or isinstance(store.memory, ir.Shared):
             return
         sources = self.dependence.of([store.value])
         adds = store.memory.mode.adds or any(isinstance(s, ir.Load) and s.memory is store.memory for s in sources)

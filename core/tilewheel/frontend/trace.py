@@ -23,6 +23,7 @@ from tilewheel.frontend.views import MemoryView
 from tilewheel.language import Signature, Variant
 from tilewheel.passes import run_passes
 from tilewheel.passes.accumulate import count_repeated_adds, start_sums_at_zero, widen_narrow_sums
+from tilewheel.passes.across.expand import expand_for_gradients
 from tilewheel.passes.gradients import derive_backward
 from tilewheel.passes.outline import outline
 from tilewheel.passes.steps import tidy_steps
@@ -74,7 +75,8 @@ def _trace(
             name: value for name, value in variant.items() if name in forward.signature.choices or type(value) is int
         }
         like = _arguments(kernel.signature, builder, variant, symbol)[0]
-        return ir.verify_sequence(derive_backward(_trace(constants, (*callers, kernel), forward, own), like))
+        plain = expand_for_gradients(_trace(constants, (*callers, kernel), forward, own))
+        return ir.verify_sequence(derive_backward(plain, like))
     written = _run(constants, (*callers, kernel), builder, variant, symbol)
     traced = fill_twin_loops(written, builder.twins)
     ir.verify_scopes(traced)

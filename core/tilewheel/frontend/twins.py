@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from tilewheel import ir
+from tilewheel import analysis, ir
 from tilewheel.frontend.builder import Builder
 from tilewheel.ir import Axis, Block
 
@@ -54,9 +54,7 @@ def _filled(block: Block, axis: Axis, carried: dict[ir.Value, ir.Value], yielded
     # Whatever does not need the axis, and touches no memory that changes, stays ahead of the loop.
     ahead, inside, own = list[ir.Node](), list[ir.Node](), set[ir.Value]()
     for node in body:
-        is_pure = isinstance(node, ir.Const | ir.Index | ir.Map | ir.Reduce | ir.Dot | ir.Scan) or (
-            isinstance(node, ir.Load) and node.memory.mode is ir.Mode.IN
-        )
+        is_pure = analysis.is_pure(node) or bool(ir.crossed(node))
         if is_pure and not _uses(node, axis) and own.isdisjoint(ir.inputs(node)):
             ahead.append(node)
         else:

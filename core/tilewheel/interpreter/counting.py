@@ -32,7 +32,7 @@ def _count(program: ir.Program, arguments: Mapping[ir.Value, ir.Array]) -> int |
             known[node] = ir.apply(node.op, node.dtype, [known[arg] for arg in node.args])
     total = 0
     for node, around in ir.walk_nested(program):
-        is_arithmetic = isinstance(node, ir.Dot | ir.Reduce | ir.Scan) or (
+        is_arithmetic = isinstance(node, ir.Dot | ir.Reduce | ir.Scan | ir.Fold) or (
             isinstance(node, ir.Map) and node.op not in _MOVES
         )
         if not (is_arithmetic and isinstance(node, ir.Value) and node.dtype.is_float):

@@ -195,6 +195,13 @@ class State:
                 return tiles.reduce(node, values[source], self.span(over[0]).start)
             case ir.Scan(source):
                 return tiles.scan(node, values[source])
+            case ir.Fold(_, args):
+                axes = ir.union_axes(args)
+                return tiles.fold(node, self.aligned(args, axes), self.shape(axes))
+            case ir.Take(source, _, position):
+                return tiles.take(node, values[source], *self.aligned((position,), node.axes), self.shape(node.axes))
+            case ir.Sort(keys, _, ranks):
+                return tiles.sort(node, values[keys], len(self.span(ranks)))
             case ir.Dot(left, right, _, addend, scales):
                 sides = values[left], values[right]
                 return tiles.dot(node, sides, [values[scale] for scale in scales], values[addend] if addend else None)

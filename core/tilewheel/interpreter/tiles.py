@@ -1,4 +1,4 @@
-"""The meaning of reductions, scans, dots and subgroup exchanges on NumPy arrays."""
+"""The meaning of reductions, scans, gathers, sorts, dots and subgroup exchanges on NumPy arrays."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewheel import ir
 from tilewheel.ir import OPS, REDUCTIONS, SUBGROUP_SIZE, Array, Axis, Dot, Reduce, Scan, Subgroup, convert, f32
 
 
@@ -34,6 +35,42 @@ def reduce(node: Reduce, source: Array, first_index: int) -> Array:
 
 def scan(node: Scan, source: Array) -> Array:
     return np.cumsum(_wide(source), axis=node.axes.index(node.over)).astype(node.dtype.numpy)
+
+
+def fold(node: ir.Fold, args: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    """By doubling, so that a long axis takes few steps. The arguments broadcast to `shape`."""
+
+    def step(each: ir.Const | ir.Map, args: list[Array]) -> Array:
+        if isinstance(each, ir.Const):
+            return np.asarray(each.value, each.dtype.numpy)
+        return ir.apply(each.op, each.dtype, args)
+
+    place, count = ir.union_axes(node.args).index(node.over), len(node.sources)
+    lines = [np.moveaxis(np.broadcast_to(arg, shape), place, 0) for arg in args]
+    items, reach = [line.copy() for line in lines[:count]], 1
+    while reach < shape[place]:
+        sides = (*(item[:-reach].copy() for item in items), *(x[reach:].copy() for x in (*items, *lines[count:])))
+        for item, joined in zip(items, node.combine.apply(sides, step), strict=True):
+            item[reach:] = joined
+        reach *= 2
+    if node.is_scan:
+        return np.moveaxis(items[node.pick], 0, place)
+    return np.asarray(items[node.pick][-1]) if shape[place] else np.zeros((), node.dtype.numpy)
+
+
+def take(node: ir.Take, source: Array, position: Array, shape: tuple[int, ...]) -> Array:
+    if not (length := source.shape[node.source.axes.index(node.over)]):
+        return np.zeros((), node.dtype.numpy)
+    lanes = dict(zip(node.axes, np.indices(shape, sparse=True), strict=True)) | {
+        node.over: position.clip(0, length - 1)
+    }
+    return np.asarray(source[tuple(lanes[axis] for axis in node.source.axes)])
+
+
+def sort(node: ir.Sort, keys: Array, count: int) -> Array:
+    place = node.keys.axes.index(node.over)
+    order = np.argsort(keys, place, kind="stable").take(range(count), place)
+    return np.moveaxis(order, place, node.axes.index(node.ranks)).astype(np.int32)
 
 
 def dot(node: Dot, sides: Sequence[Array], scales: Sequence[Array], addend: Array | None) -> Array:

@@ -14,9 +14,11 @@ from tilewheel.ir.dtypes import DType, Number, accumulator, boolean, converts_ex
 from tilewheel.ir.nodes import (
     Axis,
     Carry,
+    Combine,
     Const,
     Dot,
     Expression,
+    Fold,
     If,
     Index,
     Level,
@@ -27,7 +29,9 @@ from tilewheel.ir.nodes import (
     Merge,
     Node,
     Reduce,
+    Sort,
     Store,
+    Take,
     Term,
     Value,
     Variable,
@@ -101,6 +105,9 @@ class Builder:
         held = rounded(number, dtype)
         return self.pure((repr(held), dtype, axes), Const(held, dtype=dtype, axes=axes, location=self.location))
 
+    def const_like(self, like: Const, axes: tuple[Axis, ...]) -> Value:
+        return self.const(like.value, like.dtype, axes)
+
     def value(self, term: Term, dtype: DType | None = None) -> Value:
         """`dtype` is for a number."""
         if isinstance(term, Value):
@@ -167,6 +174,32 @@ class Builder:
         axes, dtype = tuple(axis for axis in source.axes if axis not in over), REDUCTIONS[op].result or source.dtype
         node = Reduce(op, source, ordered(over), dtype=dtype, axes=axes, name=name, location=self.location)
         return self.pure((op, source, node.over), node) if over else source
+
+    def fold(self, combine: Combine, args: tuple[Value, ...], over: Axis, pick: int, is_scan: bool) -> Value:
+        axes = tuple(axis for axis in union_axes(args) if is_scan or axis is not over)
+        node = Fold(combine, args, over, pick, dtype=args[pick].dtype, axes=axes, location=self.location)
+        return self.pure((node.family, pick, is_scan), node)
+
+    def combined(self, combine: Combine, args: Iterable[Value]) -> list[Value]:
+        """Its results, written out."""
+
+        def step(node: Const | Map, args: list[Value]) -> Value:
+            if isinstance(node, Const):
+                return self.const(node.value, node.dtype)
+            return self.map(node.op, *args, dtype=node.dtype, name=node.name)
+
+        return combine.apply(args, step)
+
+    def take(self, source: Value, over: Axis, term: Term) -> Value:
+        position = self.value(term)
+        axes = ordered((*(axis for axis in source.axes if axis is not over), *position.axes))
+        node = Take(source, over, position, dtype=source.dtype, axes=axes, location=self.location)
+        return self.pure(("take", source, over, position), node)
+
+    def sort(self, keys: Value, over: Axis, ranks: Axis) -> Value:
+        axes = ordered(ranks if axis is over else axis for axis in keys.axes)
+        node = Sort(keys, over, ranks, name="order", dtype=i32, axes=axes, location=self.location)
+        return self.pure(("sort", keys, over, ranks), node)
 
     def dot(self, left: Value, right: Value, over: Axis, addend: Value | None = None) -> Value:
         axes, dtype = ordered({*left.axes, *right.axes} - {over}), accumulator(left.dtype)

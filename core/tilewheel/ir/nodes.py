@@ -7,9 +7,9 @@ compare by identity. A value is visible after its place in its block, nested blo
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tilewheel.errors import Location
 from tilewheel.ir.dtypes import Choice, DType, Number
@@ -17,6 +17,8 @@ from tilewheel.ir.extents import Extent
 
 SUBGROUP_SIZE = 32
 MAX_THREADS = 1024
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +142,7 @@ class Memory:
     """As i32 values of the prelude: a `Const` where fixed."""
     location: Location = field(repr=False)
     is_room: bool = field(default=False, kw_only=True)
-    """Whether the frontend made it, to hold a tile that one instance reads at other positions."""
+    """Whether a pass made it, to hold a tile that one instance reads at other positions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,6 +193,75 @@ class Scan(Value):
 
     source: Value
     over: Axis
+
+
+@dataclass(frozen=True, eq=False)
+class Combine:
+    """An associative function of two tuples of scalars. Its block reads nothing but its parameters."""
+
+    parameters: tuple[Variable, ...]
+    """The earlier tuple, the later one, and then what both share."""
+    body: tuple[Const | Map, ...]
+    results: tuple[Value, ...]
+
+    def apply(self, args: Iterable[Item], step: Callable[[Const | Map, list[Item]], Item]) -> list[Item]:
+        """Its results in any representation, in which `step` works out a node from its arguments."""
+        known: dict[Value, Item] = dict(zip(self.parameters, args, strict=True))
+        for node in self.body:
+            known[node] = step(node, [known[arg] for arg in node.args] if isinstance(node, Map) else [])
+        return [known[result] for result in self.results]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fold(Value):
+    """Item `pick` of the tuples along `over`, combined in their order within the tile.
+
+    If it has that axis it is the inclusive scan. Otherwise it is the total, or over nothing any number. Folds that
+    differ only in `pick` and in that are *siblings*, which a backend works out together.
+    """
+
+    combine: Combine
+    args: tuple[Value, ...]
+    """The tuple's items, which have `over`, and then the shared values, which lack it."""
+    over: Axis
+    pick: int
+
+    @property
+    def sources(self) -> tuple[Value, ...]:
+        return self.args[: len(self.combine.results)]
+
+    @property
+    def shared(self) -> tuple[Value, ...]:
+        return self.args[len(self.combine.results) :]
+
+    @property
+    def is_scan(self) -> bool:
+        return self.over in self.axes
+
+    @property
+    def family(self) -> tuple[Combine, tuple[Value, ...], Axis]:
+        """What siblings have in common."""
+        return self.combine, self.args, self.over
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Take(Value):
+    """`source` at the i32 `position` along `over`, from the tile's start. Out of range it gives any number."""
+
+    source: Value
+    over: Axis
+    position: Value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sort(Value):
+    """The i32 positions along `over` of the least keys, rising along `ranks`. Of equal keys the first comes first."""
+
+    keys: Value
+    """Of u32 or u64."""
+    over: Axis
+    ranks: Axis
+    """`over` itself, or a whole axis that is no longer."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,6 +13,7 @@ from tilewheel.ir.nodes import (
     Const,
     Dot,
     Fence,
+    Fold,
     If,
     Index,
     Level,
@@ -26,8 +27,10 @@ from tilewheel.ir.nodes import (
     Range,
     Reduce,
     Scan,
+    Sort,
     Store,
     Subgroup,
+    Take,
     Threads,
     Tiles,
     Value,
@@ -116,6 +119,10 @@ class _Printer:
                 yield indent + self.operation(node)
             elif node.axes or not isinstance(node, Const):
                 yield f"{indent}{self.typed(node)} = {self.operation(node)}"
+                if isinstance(node, Fold):
+                    yield f"{inner}given {self.list(node.combine.parameters)}"
+                    yield from self.block(node.combine.body, inner)
+                    yield f"{inner}give {self.list(node.combine.results)}"
 
     def cell(self, node: Load | Store | Atomic) -> str:
         return f"{self.name(node.memory)}[{self.list(node.indices)}]"
@@ -132,6 +139,14 @@ class _Printer:
                 return f"{op}({self.name(source)}, over {self.list(over)})"
             case Scan(source, over):
                 return f"cumsum({self.name(source)}, over {self.name(over)})"
+            case Fold(_, args, over, pick):
+                return (
+                    f"item {pick} of {'scan' if node.is_scan else 'total'}({self.list(args)}, over {self.name(over)}):"
+                )
+            case Take(source, over, position):
+                return f"take({self.name(source)}, over {self.name(over)}, at {self.name(position)})"
+            case Sort(keys, over, ranks):
+                return f"order({self.name(keys)}, over {self.name(over)}, along {self.name(ranks)})"
             case Dot(left, right, over, addend, scales):
                 product = f"dot({self.list((left, right, *scales))}, over {self.name(over)})"
                 return f"{self.name(addend)} + {product}" if addend else product

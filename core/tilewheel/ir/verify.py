@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewheel.errors import KernelError
-from tilewheel.ir.dtypes import accumulator, boolean, i32, i64, u8, widen
+from tilewheel.ir.dtypes import accumulator, boolean, i32, i64, u8, u32, u64, widen
 from tilewheel.ir.nodes import (
     Atomic,
     Axis,
     Block,
     Const,
     Dot,
+    Fold,
     Grid,
     If,
     Index,
@@ -24,8 +25,10 @@ from tilewheel.ir.nodes import (
     Program,
     Reduce,
     Scan,
+    Sort,
     Store,
     Subgroup,
+    Take,
     Threads,
     Tiles,
     Value,
@@ -154,6 +157,20 @@ def _rules(node: Node) -> Iterator[tuple[bool, str]]:
             yield node.dtype is (REDUCTIONS[op].result or source.dtype), "the dtype is the table's"
         case Scan(source, over):
             yield _alike(node, source) and over in node.axes, "the result is like the source"
+        case Fold(combine, args, over, pick):
+            _verify_block(combine.body, set(combine.parameters), combine.results)
+            dtypes = [arg.dtype for arg in (*node.sources, *args)]
+            yield [each.dtype for each in combine.parameters] == dtypes, "the arguments are the function's"
+            yield all(r.dtype is s.dtype for r, s in zip(combine.results, args, strict=False)), "items keep their dtype"
+            yield [arg for arg in args if over in arg.axes] == [*node.sources], "only the items have the axis"
+            yield ordered((*node.axes, over)) == union_axes(args), "the axes are the arguments'"
+            yield node.dtype is node.sources[pick].dtype, "the dtype is its item's"
+        case Take(source, over, position):
+            yield over in source.axes and position.dtype is i32 and node.dtype is source.dtype, "it reads its source"
+            yield {*node.axes} == {*source.axes} - {over} | {*position.axes}, "the position's axes replace one"
+        case Sort(keys, over, ranks):
+            yield keys.dtype in (u32, u64) and node.dtype is i32 and over in keys.axes, "it orders unsigned keys"
+            yield {*node.axes} == {*keys.axes} - {over} | {ranks}, "the ranks replace an axis"
         case Dot(left, right, over, addend, scales):
             yield left.dtype is right.dtype and node.dtype is accumulator(left.dtype), "the sides share a dtype"
             yield over in left.axes and over in right.axes, "both sides have the contracted axis"

@@ -15,6 +15,7 @@ from tilewheel.ir.nodes import (
     Check,
     Const,
     Dot,
+    Fold,
     GlobalOperand,
     Grid,
     If,
@@ -31,8 +32,10 @@ from tilewheel.ir.nodes import (
     Range,
     Reduce,
     Scan,
+    Sort,
     Store,
     Subgroup,
+    Take,
     Threads,
     Tiles,
     Value,
@@ -87,10 +90,14 @@ def controls(region: Region) -> tuple[Value, ...]:
 def inputs(node: Node) -> tuple[Value, ...]:
     """The values that a node reads itself. For a region those include its updates, but not its blocks' reads."""
     match node:
-        case Map() | Subgroup() | Print():
+        case Map() | Subgroup() | Print() | Fold():
             return node.args
         case Reduce() | Scan():
             return (node.source,)
+        case Take():
+            return node.source, node.position
+        case Sort():
+            return (node.keys,)
         case Dot():
             return (node.left, node.right, *node.scales, *([node.addend] if node.addend else []))
         case Load():
@@ -114,6 +121,15 @@ def inputs(node: Node) -> tuple[Value, ...]:
         case Allocate():
             return node.memory.extents
     return ()
+
+
+def crossed(node: Node) -> tuple[Axis, ...]:
+    """The axes along which it joins different positions, so that it cannot run on a part of one by itself."""
+    if isinstance(node, Sort):
+        return ordered((node.over, node.ranks))
+    if isinstance(node, Reduce):
+        return node.over
+    return (node.over,) if isinstance(node, Scan | Dot | Fold | Take) else ()
 
 
 def blocks(node: Node) -> tuple[Block, ...]:
@@ -169,6 +185,17 @@ def _outermost(scope: Program | Sequence[Node]) -> Sequence[Node]:
 def accesses(scope: Program | Sequence[Node], memory: Memory | None = None) -> list[Load | Store | Atomic]:
     """Those of one memory, or of all."""
     return [n for n in walk(scope) if isinstance(n, Load | Store | Atomic) and memory in (None, n.memory)]
+
+
+def fold_siblings(scope: Program | Sequence[Node]) -> Mapping[Fold, list[Fold]]:
+    """For each fold, those of its family that stand in its block, in order and with itself."""
+    found: dict[Fold, list[Fold]] = {}
+    for block in (_outermost(scope), *(block for node in walk(scope) for block in blocks(node))):
+        families: dict[object, list[Fold]] = defaultdict(list)
+        for node in (node for node in block if isinstance(node, Fold)):
+            found[node] = families[node.family]
+            found[node].append(node)
+    return found
 
 
 def written(scope: Program | Sequence[Node]) -> set[Memory]:

@@ -1,5 +1,6 @@
 """Passes: named functions from IR to IR. The core runs some for every target, and backends list others among theirs."""
 
+from tilewheel.passes.across.folds import total_as_take
 from tilewheel.passes.compensate import (
     PLAIN_ADDS,
     add_exactly,
@@ -64,6 +65,7 @@ __all__ = [
     "sweep_exponentials",
     "tile_shapes",
     "tile_strided_loops",
+    "total_as_take",
     "unbounded_axes",
     "unroll_short_loops",
     "vectorize_loops",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ def expand_operations(program: Program, native: Collection[str] = ()) -> Program
     """Replaces each row of `OPS` that has an expansion, apart from the `native` ones."""
 
     def expand(node: Node, _: Node) -> Sequence[Node] | None:
+        if isinstance(node, ir.Fold):
+            return [replace(node, combine=expand_combine(node.combine))]
         if not isinstance(node, Map) or node.op in native or not (expansion := ir.OPS[node.op].expansion):
             return None
         new = Builder(node.location)
@@ -28,7 +31,15 @@ def expand_operations(program: Program, native: Collection[str] = ()) -> Program
         *body, kept = ir.rewrite_block((*body, keeper), expand)
         return [*body, replace(last, value=ir.inputs(kept)[0])]
 
-    if not any(node.op not in native and ir.OPS[node.op].expansion for node in ir.nodes_of(program, Map)):
+    @functools.cache
+    def expand_combine(combine: ir.Combine) -> ir.Combine:
+        keepers = [Builder(result.location).copy(result) for result in combine.results]
+        block, count = ir.rewrite_block((*combine.body, *keepers), expand), len(keepers)
+        results = tuple(ir.inputs(keeper)[0] for keeper in block[-count:])
+        return replace(combine, body=block[:-count], results=results)  # type: ignore[arg-type]
+
+    nodes = [*ir.walk(program), *(node for fold in ir.nodes_of(program, ir.Fold) for node in fold.combine.body)]
+    if not any(node.op not in native and ir.OPS[node.op].expansion for node in ir.nodes_of(nodes, Map)):
         return program
     return remove_dead_code(hoist_uniform(ir.rewrite(_without_prelude_rows(program, native), expand)))
 

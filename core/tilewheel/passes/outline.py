@@ -230,7 +230,7 @@ class _Outliner:
 
     def is_costly(self, node: Node, rest: Block) -> bool:
         """Whether it should run once, and not in each instance of the grids that use it."""
-        if not (isinstance(node, ir.Reduce | ir.Scan | ir.Dot | ir.Loop) and ir.nodes_of(rest, ir.Grid)):
+        if not ((ir.crossed(node) or isinstance(node, ir.Loop)) and ir.nodes_of(rest, ir.Grid)):
             return False
         if any(isinstance(each.memory, ir.Shared) for each in ir.accesses([node])):
             return False

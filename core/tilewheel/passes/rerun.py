@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tilewheel import analysis, ir
-from tilewheel.ir import Axis, Dot, If, Index, Loop, Node, Reduce, Scan, Value
+from tilewheel.ir import Axis, If, Index, Loop, Node, Value
 
 
 class Retiling(ir.Clone):
@@ -31,10 +31,8 @@ def can_rerun(region: Loop | If, streamed: Collection[Axis]) -> bool:
 
 
 def _is_repeatable(node: Node, streamed: Collection[Axis]) -> bool:
-    if isinstance(node, Reduce):
-        return not any(axis in streamed for axis in node.over)
-    if isinstance(node, Scan | Dot):
-        return node.over not in streamed
+    if crossed := ir.crossed(node):
+        return not any(axis in streamed for axis in crossed)
     return isinstance(node, Loop | If) or analysis.is_pure(node)
 
 

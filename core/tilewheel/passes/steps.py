@@ -53,13 +53,14 @@ def stride(level: ir.Tiles | ir.Range) -> ir.Term:
     return level.step if isinstance(level, ir.Range) else level.axis.size or 1
 
 
-def step_count(new: ir.Builder, level: ir.Tiles | ir.Range) -> Value:
-    return new.cast(ir.call("maximum", -((level.start - level.stop) // stride(level)), 0), ir.i32)
+def step_count(new: ir.Builder, level: ir.Tiles | ir.Range, size: int | None = None) -> Value:
+    """`size` is for tiles that are yet to get one."""
+    return new.cast(ir.call("maximum", -((level.start - level.stop) // (size or stride(level))), 0), ir.i32)
 
 
-def step_number(new: ir.Builder, level: ir.Tiles | ir.Range) -> Value:
+def step_number(new: ir.Builder, level: ir.Tiles | ir.Range, size: int | None = None) -> Value:
     first = level.counter if isinstance(level, ir.Range) else new.index(level.axis, "start")
-    return new.cast((first - level.start) // stride(level), ir.i32)
+    return new.cast((first - level.start) // (size or stride(level)), ir.i32)
 
 
 def make_launch(

@@ -15,6 +15,7 @@ from tilewheel.passes.stream_folds import (
     Carrier,
     Chain,
     Scope,
+    continue_fold,
     continue_reduction,
     continue_scan,
     continue_shifted_sum,
@@ -86,7 +87,7 @@ class _Streamer:
         self.axes, self.reruns = axes, reruns
         self.users = ir.users(program)
         self.places = {value: place for place, node in enumerate(ir.walk(program)) for value in ir.results(node)}
-        self.scanned = {node.over for node in ir.nodes_of(program, Scan)}
+        self.scanned = {node.over for node in ir.nodes_of(program, Scan, ir.Fold)}
         accesses = [node for node in ir.walk(program) if isinstance(node, Load | Store)]
         self.streamed_memories = {node.memory for node in accesses if self.long(node.indices)}
         self.shifted_sums = {found.peak: found for found in analysis.shifted_sums(program)}
@@ -248,9 +249,11 @@ class _Streamer:
             return self.rerun(value, chain)
         if value in self.unscaled:
             return self.rescaled(*self.unscaled[value], chain[0])
-        removed = value.over if isinstance(value, Reduce) else (value.over,) if isinstance(value, Dot) else ()
+        if isinstance(value, ir.Take | ir.Sort) and (held := self.axes.intersection(ir.crossed(value))):
+            raise _MustHold(held)
+        removed = [axis for axis in ir.crossed(value) if axis not in value.axes]
         if long := sorted(self.axes.intersection(removed), key=lambda axis: (axis in self.scanned, axis.order)):
-            assert isinstance(value, Reduce | Dot)
+            assert isinstance(value, Reduce | Dot | ir.Fold)
             return self.fold(value, long, chain)
         if not ir.inputs(value) and not self.long([value]):
             chain[-1].nodes.append(value)
@@ -258,14 +261,14 @@ class _Streamer:
         copy = self.rebuilt(value, chain) if len(chain) > 1 else ir.substitute(value, self.replaced)
         assert isinstance(copy, Value)
         chain[-1].nodes.append(copy)
-        if isinstance(value, Scan) and value.over in self.axes:
+        if isinstance(value, Scan | ir.Fold) and value.over in self.axes:
             if chain[-1].axis is not value.over:
                 raise _MustHold([value.over])
-            assert isinstance(copy, Scan)
-            return continue_scan(copy, chain)
+            assert isinstance(copy, Scan | ir.Fold)
+            return continue_scan(copy, chain) if isinstance(copy, Scan) else continue_fold(copy, chain)
         return copy
 
-    def fold(self, value: Reduce | Dot, long: list[Axis], chain: Chain) -> Value:
+    def fold(self, value: Reduce | Dot | ir.Fold, long: list[Axis], chain: Chain) -> Value:
         """A loop over the first of `long` that carries the result so far."""
         axes = tuple(_tile_axes(chain).get(axis, axis) for axis in value.axes)
         addend = self.copy(value.addend, chain) if isinstance(value, Dot) and value.addend else None
@@ -277,6 +280,10 @@ class _Streamer:
             product = self.rebuilt(replace(value, addend=None), inner)
             assert isinstance(product, Dot)
             result = carrier.finish(total, carrier.new.emit(replace(product, addend=total)))
+        elif isinstance(value, ir.Fold):
+            part = self.rebuilt(value, inner)
+            assert isinstance(part, ir.Fold)
+            result = continue_fold(part, inner)
         elif long[1:]:
             result = continue_reduction(self.fold(value, long[1:], inner), value.op, carrier)
         else:

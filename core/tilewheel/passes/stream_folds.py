@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tilewheel import ir
 from tilewheel.analysis import Scale
 from tilewheel.ir import Axis, Carry, Node, Reduce, Scan, Value, call
+from tilewheel.passes.across.folds import continued
 from tilewheel.passes.compensate import add_exactly
 
 
@@ -55,6 +56,18 @@ def continue_scan(scan: Scan, chain: Chain) -> Value:
     before = carrier.start(0, scan.dtype)
     carrier.finish(before, before + carrier.new.reduce("sum", scan.source, scan.over))
     return carrier.new.value(before + scan)
+
+
+def continue_fold(fold: ir.Fold, chain: Chain) -> Value:
+    """A scan for the current tile, or a total for after the loop."""
+    carrier, level = Carrier(chain, fold, tuple(axis for axis in fold.axes if axis is not fold.over)), chain[-1].level
+    assert level
+    before = [carrier.start(0, source.dtype) for source in fold.sources]
+    is_later = carrier.new.index(level.axis, "start") > level.start
+    totals = list(map(carrier.finish, before, continued(carrier.new, fold, before, is_later, is_scan=False)))
+    return (
+        continued(carrier.new, fold, before, is_later, is_scan=True)[fold.pick] if fold.is_scan else totals[fold.pick]
+    )
 
 
 def continue_reduction(part: Value, op: str, carrier: Carrier) -> Value:

@@ -30,6 +30,8 @@ def _operands(block: Block) -> dict[Value, tuple[Value, ...]]:
     for node in ir.walk(block):
         if isinstance(node, Map | Reduce | Scan | Dot):
             found[node] = ir.inputs(node)[isinstance(node, Map) and node.op == "where" :]
+        elif isinstance(node, ir.Take):
+            found[node] = (node.source,)
         elif isinstance(node, ir.Loop):
             for carry in node.carries:
                 found |= {carry.inside: (carry.initial, carry.update), carry.result: (carry.inside,)}
@@ -246,6 +248,8 @@ class _Widening:
     def _widened(self, node: Value) -> Value:
         if isinstance(node, Const) or _is_cast(node):
             return self._wide(node)
+        if isinstance(node, ir.Take):
+            return self.new.take(self._wide(node.source), node.over, self.now.get(node.position, node.position))
         if isinstance(node, Dot) and self.dtype is i64:
             return self.new.reduce("sum", self._wide(node.left) * self._wide(node.right), node.over)
         copy = ir.substitute(

@@ -42,7 +42,7 @@ def find_target(arch: str | None) -> CpuTarget:
         description=description,
         dtypes=DTYPES,
         archs=known,
-        native=("log1p", "expm1"),
+        native=("log1p", "expm1", "fold", "take", "sort"),
         isas=isas,
         # Not the number of threads, on which the bits of a result must not depend.
         parallelism=32,

@@ -71,7 +71,7 @@ def find_target(arch: str | None) -> CudaTarget:
         raise ConfigError(f"cuda has no architecture {arch!r}", hint=f"choose from {', '.join(CHIPS)}")
     return CudaTarget(
         backend="cuda",
-        native=("log1p", "expm1", "mulhi"),
+        native=("log1p", "expm1", "mulhi", "fold", "take", "sort"),
         arch=arch or DEFAULT_ARCH,
         description=description,
         dtypes=ir.DTYPES,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewheel import analysis, ir
 from tilewheel.analysis import Fold, Linear, Recurrence, Rescaled, Selection, ShiftedSum
-from tilewheel.ir import Axis, Carry, Dot, Loop, Memory, Node, Reduce, Scan, Value
+from tilewheel.ir import Axis, Carry, Dot, Loop, Memory, Node, Reduce, Value
 
 REDUCTION_OF = {row.combine: name for name, row in ir.REDUCTIONS.items() if row.result is None}
 
@@ -81,10 +81,6 @@ def _is_dense(level: ir.Level) -> bool:
     return isinstance(level, ir.Tiles)
 
 
-def _reduced(node: Node) -> tuple[Axis, ...]:
-    return node.over if isinstance(node, Reduce) else (node.over,) if isinstance(node, Dot | Scan) else ()
-
-
 class _Finder:
     def __init__(self, program: ir.Program, start: Value | None, stop: Value, flags: Collection[Memory]) -> None:
         self.program, self.start, self.stop, self.flags = program, start, stop, flags
@@ -97,7 +93,7 @@ class _Finder:
     def find(self) -> Chain | Obstacle | None:
         axis = self.axis
         loops = [node for node in self.body if isinstance(node, Loop) and self.runs_along(node)]
-        units = [node for node in self.body if axis in _reduced(node) or (node in loops and ir.results(node))]
+        units = [node for node in self.body if axis in ir.crossed(node) or (node in loops and ir.results(node))]
         shifted = {found.total: found for found in analysis.shifted_sums(self.program) if self.is_usable(found, units)}
         stages = self.staged(units, shifted)
         stores = [node for node in self.body if isinstance(node, ir.Store) and axis in ir.union_axes(node.indices)]
@@ -123,6 +119,8 @@ class _Finder:
                 kinds = "sum, extreme, rescaled sum or linear recurrence"
                 yield loop, f"`{carry.inside.name}` is no {kinds} whose parts could be combined"
         for unit, stage in chain.stages.items():
+            if isinstance(unit, ir.Take | ir.Sort):
+                yield unit, "`at` and sorts need the whole row"
             if stage >= _MOST_STAGES:
                 yield unit, f"it needs a scan, or {_MOST_STAGES} reductions one after another"
             if not self.has_cells(unit):
@@ -176,7 +174,7 @@ class _Finder:
             sources = self.dependence.of(value for node in ir.walk([unit]) for value in ir.inputs(node))
             earlier = [other for other in stages if not sources.isdisjoint(ir.results(other))]
             # A scan's own values exist only in the last launch.
-            is_late = any(isinstance(other, Scan) for other in earlier)
+            is_late = any(isinstance(other, Value) and self.axis in other.axes for other in earlier)
             stages[unit] = _MOST_STAGES if is_late else max((stages[other] + 1 for other in earlier), default=0)
         return stages
 

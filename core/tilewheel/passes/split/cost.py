@@ -167,9 +167,10 @@ class _Model:
         total = self.number(0)
         for value in (value for unit in self.chain.stages for value in ir.results(unit)):
             cells = self.product([*ranges, *(self.extent(axis) for axis in value.axes if axis is not self.chain.axis)])
+            items = len(value.sources) if isinstance(value, ir.Fold) else 1
             # Only a plain sum is sure to leave one value.
             is_single = isinstance(value, Dot) or any(self.products)
-            total = self.host.value(total + cells * (max(value.dtype.bytes, 4) if is_single else 16))
+            total = self.host.value(total + cells * (max(value.dtype.bytes, 4) if is_single else 16 * items))
         return total
 
     def granule(self, line: int) -> int:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from tilewheel import analysis, ir
 from tilewheel.analysis import ShiftedSum
 from tilewheel.ir import Axis, Block, Builder, Dot, Loop, Node, Reduce, Scan, Term, Value, call
+from tilewheel.passes.across.folds import continued
 from tilewheel.passes.split import partials
 from tilewheel.passes.split.chains import Chain
 from tilewheel.passes.split.cost import Cut
@@ -18,12 +19,22 @@ from tilewheel.passes.steps import make_launch, scratch_like
 Cell = TypeVar("Cell", bound=Term)
 Rooms = dict[Node, list[tuple[ir.Scratch, tuple[Axis, ...]]]]
 """The scratch for each partial result of each unit, with that result's axes."""
+Carried = dict[Node, Sequence[Value]]
 
 
 def split_steps(host: Builder, chain: Chain, cut: Cut) -> None:
     rooms: Rooms = {}
     for stage in (*sorted(set(chain.stages.values())), None):
         host.emit(_Writer(host, chain, cut, rooms, stage).launch())
+
+
+def _grouped(values: Iterable[Value], like: Carried) -> Carried:
+    each = iter(values)
+    return {unit: [next(each) for _ in own] for unit, own in like.items()}
+
+
+def _flat(carried: Carried) -> list[Value]:
+    return [value for own in carried.values() for value in own]
 
 
 def _without_stores(block: Block) -> Block:
@@ -48,8 +59,8 @@ class _Writer:
         if self.is_parted:
             self.start = new.map("add", self.part * cut.granules * cut.granule, start, name="part_start")
             self.stop = new.map("minimum", self.start + cut.granules * cut.granule, chain.stop, name="part_stop")
-        self.prefixes: dict[Node, Value] = {}
-        """For each scan, the sum of the parts before this one."""
+        self.prefixes: dict[Node, Sequence[Value]] = {}
+        """For each scan, the total of the parts before this one."""
 
     def launch(self) -> ir.Launch:
         missing: set[object] = set()
@@ -149,7 +160,7 @@ class _Writer:
         assert self.chain.axis is not None
         return ir.Tiles(Axis(self.chain.axis.name, self.chain.axis.order), self.start, self.stop)
 
-    def sliced(self, level: ir.Tiles, users: Sequence[Node], carried: dict[Node, Value] | None = None) -> ir.Clone:
+    def sliced(self, level: ir.Tiles, users: Sequence[Node], carried: Carried | None = None) -> ir.Clone:
         """Makes what `users` need along the axis for one tile. Each scan goes on from what is `carried`."""
         copy, new = ir.Clone({**self.copy.copies, self.chain.axis: level.axis}), self.new
         wanted = {value for user in users for value in ir.inputs(user)}
@@ -159,22 +170,23 @@ class _Writer:
         for node in (node for node in row if node in wanted):
             own = new.emit(copy.node(node))
             if carried and node in carried and isinstance(own, Scan):
-                copy.copies[node] = new.value(carried[node] + own)
-                carried[node] = new.value(carried[node] + new.reduce("sum", own.source, level.axis))
+                copy.copies[node] = new.value(carried[node][0] + own)
+                carried[node] = self.go_on(own, carried[node])
+            elif carried and node in carried and isinstance(own, ir.Fold):
+                is_later = new.index(level.axis, "start") > 0
+                copy.copies[node] = continued(new, own, carried[node], is_later, is_scan=True)[own.pick]
+                carried[node] = continued(new, own, carried[node], is_later, is_scan=False)
         return copy
 
     def reduce_part(self, units: Sequence[Value]) -> None:
         """The units of this stage that are no loops share one."""
         if not units:
             return
-        shifted, starts = self.chain.shifted, {unit: self.starts(unit) for unit in units}
-
-        def grouped(values: Iterable[Value]) -> dict[Node, list[Value]]:
-            each = iter(values)
-            return {unit: [next(each) for _ in own] for unit, own in starts.items()}
+        shifted = self.chain.shifted
+        starts: Carried = {unit: self.starts(unit) for unit in units}
 
         def step(*carries: Value) -> list[Term]:
-            plain, before = [unit for unit in units if unit not in shifted], grouped(carries)
+            plain, before = [unit for unit in units if unit not in shifted], _grouped(carries, starts)
             copy = self.sliced(level, plain)
             after = {unit: self.go_on(copy.node(unit), before[unit]) for unit in plain}
             for unit in (unit for unit in units if unit in shifted):
@@ -183,14 +195,16 @@ class _Writer:
                 after[unit] = [self.sum_shifted(found, before[unit][0], copy(found.peak.source), level.axis, *peaks)]
             return [term for unit in units for term in after[unit]]
 
-        results = self.new.loop(level := self.tiles(), [start for own in starts.values() for start in own], step)
-        for unit, values in grouped(results).items():
+        results = self.new.loop(level := self.tiles(), _flat(starts), step)
+        for unit, values in _grouped(results, starts).items():
             self.keep(unit, values)
 
     def starts(self, unit: Value) -> list[Value]:
         like = self.new.variable(
             unit.name, unit.dtype, tuple(axis for axis in unit.axes if axis is not self.chain.axis)
         )
+        if isinstance(unit, ir.Fold):
+            return [self.new.const(0, source.dtype, like.axes) for source in unit.sources]
         if not isinstance(unit, Reduce):
             return [partials.identity(self.new, "add", like)]
         row = ir.REDUCTIONS[unit.op]
@@ -204,6 +218,8 @@ class _Writer:
             return [new.emit(replace(unit, addend=total))]
         if isinstance(unit, Scan):
             return [new.value(total + new.reduce("sum", unit.source, unit.over))]
+        if isinstance(unit, ir.Fold):
+            return continued(new, unit, carries, new.index(unit.over, "start") > self.start, is_scan=False)
         assert isinstance(unit, Reduce)
         row = ir.REDUCTIONS[unit.op]
         joined = new.map(row.combine, total, new.reduce(unit.op.removeprefix("arg"), unit.source, *unit.over))
@@ -233,11 +249,29 @@ class _Writer:
             self.copy.copies |= {carry.result: value for carry, value in combine(count, self.copy).items()}
         elif isinstance(node, Scan):
             if is_last:
-                self.prefixes[node] = partials.fold(new, "add", self.starts(node)[0], self.part, self.loaders(node)[0])
+                self.prefixes[node] = [
+                    partials.fold(new, "add", self.starts(node)[0], self.part, self.loaders(node)[0])
+                ]
+        elif isinstance(node, ir.Fold):
+            if not node.is_scan:
+                self.copy.copies[node] = self.folded(node, count)[node.pick]
+            elif is_last:
+                self.prefixes[node] = self.folded(node, self.part)
         elif isinstance(node, Value):
             self.copy.copies[node] = self.combined(node)
         elif is_last and node is (stores := [each for each in self.chain.spread if isinstance(each, ir.Store)])[-1]:
             self.store_part(stores)
+
+    def folded(self, unit: ir.Fold, count: Value) -> Sequence[Value]:
+        """The totals of the first `count` parts, combined."""
+        new, axis = self.new, Axis("part", -(10**6))
+
+        def step(*before: Value) -> list[Value]:
+            args = *(load(new.index(axis)) for load in self.loaders(unit)), *self.copy(unit.shared)
+            parts = replace(unit, args=args, over=axis)
+            return continued(new, parts, before, new.index(axis, "start") > 0, is_scan=False)
+
+        return new.loop(ir.Tiles(axis, self.zero, count), self.starts(unit), step)
 
     def combined(self, unit: Value) -> Value:
         new, count, (load, *others) = self.new, self.cut.count, self.loaders(unit)
@@ -261,9 +295,9 @@ class _Writer:
         level = self.tiles()
 
         def step(*sums: Value) -> list[Value]:
-            carried = dict(zip(self.prefixes, sums, strict=True))
+            carried = _grouped(sums, self.prefixes)
             copy = self.sliced(level, stores, carried)
             self.new.nodes.extend(map(copy.node, stores))
-            return list(carried.values())
+            return _flat(carried)
 
-        self.new.loop(level, list(self.prefixes.values()), step)
+        self.new.loop(level, _flat(self.prefixes), step)

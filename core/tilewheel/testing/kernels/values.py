@@ -1,5 +1,6 @@
 """Gathers within a tile, general scans, sorts, random numbers, tables, and loops that jump or run backwards."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from tilewheel import (
     Out,
     axis,
     bf16,
+    boolean,
     dims,
     exp,
     f32,
@@ -16,6 +18,7 @@ from tilewheel import (
     i32,
     i64,
     kernel,
+    log1p,
     maximum,
     normal,
     random_bits,
@@ -159,6 +162,51 @@ def suffixes(x: i32[N], sums: Out[i32[N]], peaks: Out[i32[N]]):
         total, peak = total + x[n].sum(), maximum(peak, x[n].max())
 
 
+class Moments(NamedTuple):
+    count: object
+    mean: object
+    squares: object
+
+
+def pooled(a, b):
+    count, gap = a.count + b.count, b.mean - a.mean
+    return Moments(count, a.mean + gap * b.count / count, a.squares + b.squares + gap * gap * a.count * b.count / count)
+
+
+@kernel
+def variances(x: f32[M, N], out: Out[f32[M]]):
+    for m in grid(tiles(M)):
+        found = reduce(pooled, Moments(1, x[m, :], 0.0), over=N)
+        out[m] = found.squares / found.count
+
+
+@kernel
+def soft_peaks(x: f32[N, K], sharpness: f32[K], out: Out[f32[N, K]]):
+    for k in grid(tiles(K)):
+        scale = sharpness[k]
+        out[:, k] = scan(lambda a, b: maximum(a, b) + log1p(exp(-abs(a - b) * scale)) / scale, x[:, k], over=N)
+
+
+@kernel
+def segment_sums(x: i32[N], is_first: boolean[N], out: Out[i32[N]]):
+    out[:] = scan(lambda a, b: (where(b[1], b[0], a[0] + b[0]), a[1] | b[1]), (x[:], is_first[:]))[0]
+
+
+def segmented(x, is_first):
+    return recurrence(1 - is_first[None].astype(int), x[None])[0]
+
+
+@kernel
+def matrix_products(a: f32[N, 2, 2], out: Out[f32[N, 2, 2]]):
+    i, j, k = axis(2), axis(2), axis(2)
+    out[:, i, j] = scan(lambda p, q: (p.at(j, k) * q.at(i, k)).sum(k), a[:, i, j], over=N)
+
+
+def turns(d, count):
+    sines, cosines = np.sin(angles := d.floats(count)), np.cos(angles)
+    return np.stack([cosines, sines, sines, -cosines], 1).reshape(-1, 2, 2)
+
+
 def sorting(dtype, extent):
     def sort(x: dtype[M, extent], rising: Out[dtype[M, extent]], falling: Out[i32[M, extent]]):
         for m in grid(tiles(M)):
@@ -292,6 +340,7 @@ CASES = [
         scanned,
         one=lambda d: (gains(d, 3, 1), d.floats(3, 1)),
         ragged=lambda d: (gains(d, 3, 600), d.floats(3, 600)),
+        long=lambda d: (gains(d, 1, 17001), d.floats(1, 17001)),
     ),
     *cases(selective_scan, "general scans", recurrence, ragged=lambda d: (gains(d, 2, 70, 37), d.floats(2, 70, 37))),
     *cases(
@@ -308,11 +357,26 @@ CASES = [
         ragged=lambda d: (counts(d, 300),),
         empty=lambda d: (counts(d, 0),),
     ),
+    *cases(variances, "general scans", lambda x: x.var(1), ragged=lambda d: (d.floats(5, 301, mean=3),)),
+    *cases(
+        soft_peaks,
+        "general scans",
+        lambda x, sharpness: np.logaddexp.accumulate(x * sharpness) / sharpness,
+        ragged=lambda d: (d.floats(45, 19), gains(d, 19)),
+    ),
+    *cases(segment_sums, "general scans", segmented, ragged=lambda d: (counts(d, 333), counts(d, 333) < 9)),
+    *cases(
+        matrix_products,
+        "general scans",
+        lambda a: np.array(list(itertools.accumulate(a, np.matmul))),
+        ragged=lambda d: (turns(d, 21),),
+    ),
     *cases(
         sorting(f32, N),
         "sorting",
         sorted_both_ways,
         ragged=lambda d: (with_ties(d, 3, 77),),
+        long=lambda d: (with_ties(d, 1, 4200),),
         one=lambda d: (d.floats(2, 1),),
         empty=lambda d: (d.floats(2, 0),),
     ),
@@ -325,6 +389,8 @@ CASES = [
         short=lambda d: top_of(with_ties(d, 3, 77), 5),
         long=lambda d: top_of(d.floats(2, 2500), 50),
         many=lambda d: top_of(with_ties(d, 1, 1100), 300),
+        most=lambda d: top_of(with_ties(d, 1, 1100), 1030),
+        rising=lambda d: top_of(np.sort(d.floats(1, 9000)), 7),
     ),
     *cases(
         draws,

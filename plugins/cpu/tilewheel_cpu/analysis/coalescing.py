@@ -97,9 +97,9 @@ def _only_passes(node: ir.Node, dim: ir.Variable, walker: Axis | Value) -> bool:
 
     numbers = ir.inputs(node)
     match node:
-        case ir.Index(axis, "start" | "stop") | ir.Scan(over=axis) if axis is walker:
+        case ir.Index(axis, "start" | "stop") if axis is walker:
             return False
-        case ir.Reduce() if walker in node.over:
+        case _ if walker in ir.crossed(node):
             return False
         case ir.Load() | ir.Store():
             extents = node.memory.extents

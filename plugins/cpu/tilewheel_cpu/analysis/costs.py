@@ -29,6 +29,7 @@ GATHER = 3 * LANES
 _ACCESS, _MULTIPLY_ADD = 4, 0.5
 _START_OF_A_LINE, _FOLD = 16, 24
 """The instructions that each row takes to find an access's line, and to combine a reduction's lanes."""
+_DOUBLINGS, _SORTING = 4, 50 * LANES
 _INSTRUCTIONS_A_CYCLE = 2
 
 VectorAxis = Callable[[tuple[Axis, ...]], Axis]
@@ -40,6 +41,8 @@ def cost_of(node: Node) -> int:
         return _cost_of_cast(node.args[0].dtype, node.dtype)
     if isinstance(node, ir.Map):
         return _INSTRUCTIONS.get(node.op, _FUNCTION)
+    if isinstance(node, ir.Fold):
+        return sum(map(cost_of, node.combine.body))
     return 0 if isinstance(node, ir.Const | ir.Index) else 1
 
 
@@ -63,6 +66,12 @@ def cycles_of(node: Node, along: Axis | None) -> float:
     if isinstance(node, ir.Load | ir.Store):
         is_gathered = along and not 0 < abs(density(node, along)) <= 2
         instructions = GATHER * (1 + crosses_rows(node, along)) if along and is_gathered else _ACCESS
+    elif isinstance(node, ir.Fold) and along is node.over:
+        instructions = _DOUBLINGS * (instructions + len(node.args))
+    elif isinstance(node, ir.Take) and along in (node.over, *node.position.axes):
+        instructions = GATHER
+    elif isinstance(node, ir.Sort):
+        instructions = _SORTING if node.ranks is node.over else _ACCESS
     return instructions / _INSTRUCTIONS_A_CYCLE / (LANES if along else 1)
 
 

@@ -10,6 +10,7 @@ from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.dots import Dots
 from tilewheel_cpu.emit.levels import repeat
 from tilewheel_cpu.emit.nests import print_nest
+from tilewheel_cpu.emit.permutations import print_sort, print_take
 from tilewheel_cpu.emit.prefetching import Fetches, print_fetches
 from tilewheel_cpu.emit.scalars import Position
 from tilewheel_cpu.emit.spellings import value_type
@@ -55,6 +56,10 @@ class Blocks:
                 self._dots.print_product(step)
             case StripLoop():
                 print_strip_loop(code, step)
+            case ir.Take():
+                print_take(code, step)
+            case ir.Sort():
+                print_sort(code, step)
             case ir.Loop():
                 self._loop(step)
             case ir.If():

@@ -13,6 +13,7 @@ from tilewheel_cpu.analysis.costs import cost_of
 from tilewheel_cpu.analysis.sums import may_be_long
 from tilewheel_cpu.emit import spellings
 from tilewheel_cpu.emit.code import Code, bare
+from tilewheel_cpu.emit.folds import print_fold
 from tilewheel_cpu.emit.lines import list_lines
 from tilewheel_cpu.emit.prefetching import Fetches, bypasses_cache
 from tilewheel_cpu.emit.scalars import Position
@@ -131,6 +132,7 @@ class _Row(Vectors):
         self.is_large = not any(set(nest.axes) < set(other) for other in code.shapes)
         """Whether it is one of the nests that take most of the time."""
         self.partners = find_partners(roots, self.axis)
+        self.folds: dict[object, list[str]] = {}
         self.between_blocks: list[str] = []
         """They move partial sums to f64."""
 
@@ -185,6 +187,13 @@ class _Row(Vectors):
             room = f"band_room({band.condition(code.plan.program)}, {rows}, {room})"
         spare = code.reserve(name, memory_type(access.memory.dtype), [room])
         return self.position.line(access, self.axis, band=band), spare
+
+    def expression(self, node: Value) -> str:
+        if not isinstance(node, ir.Fold):
+            return super().expression(node)
+        if node.family not in self.folds:
+            self.folds[node.family] = print_fold(self, node, self.nest.axes)
+        return self.folds[node.family][node.pick]
 
     def load_line(self, node: ir.Load) -> str:
         code = self.code

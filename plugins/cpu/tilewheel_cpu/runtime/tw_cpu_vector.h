@@ -282,6 +282,18 @@ DEFINE_WHERE(u64, i64)
 #define FOLD(x, combine) EACH_STEP(FOLD_STEP, x, combine)
 #define FOLD_STEP(step, x, combine) x = combine(x, SHUFFLE(x, x, EACH_LANE(LANE_XOR, step)))
 
+// Steps of a general scan, in runs of 2 * `half` lanes. The upper half of each run takes in the last lane of the lower.
+#define LANE_ENDING(lane, half) ((lane / (2 * half) * 2 * half + half - 1) % W)
+#define LANE_OF_HALF(lane, half) (lane & half ? W + lane : lane)
+#define LOWER_END(x, half) SHUFFLE(x, x, EACH_LANE(LANE_ENDING, half))
+#define HALVES(lower, upper, half) SHUFFLE(lower, upper, EACH_LANE(LANE_OF_HALF, half))
+#define LAST_LANE(x) LOWER_END(x, W)
+#define EACH_HALF(...) \
+  { enum { half = 1 }; __VA_ARGS__ } \
+  { enum { half = 2 }; __VA_ARGS__ } \
+  if (W > 4) { enum { half = 4 }; __VA_ARGS__ } \
+  if (W > 8) { enum { half = 8 }; __VA_ARGS__ }
+
 // Leaves in each lane of x the sum of the lanes up to it.
 #define PREFIX_SUM(x) EACH_STEP(PREFIX_STEP, x)
 #define PREFIX_STEP(step, x) x += SHUFFLE(x, (__typeof__(x)){0}, EACH_LANE(LANE_BELOW, step))

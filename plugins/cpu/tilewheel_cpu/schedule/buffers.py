@@ -81,6 +81,8 @@ class _Allocation:
                         self._place(result, place, [])
             elif isinstance(step, ir.Region):
                 self._enter(step)
+            elif isinstance(step, Value) and step.axes:
+                self._place(step, place, [])
 
     def _place_root(self, root: Value, place: int, nest: Nest) -> None:
         if root in self.carried:

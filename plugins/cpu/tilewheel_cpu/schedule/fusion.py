@@ -38,7 +38,7 @@ class Nest:
 
 
 Step = Nest | Product | StripLoop | Node
-"""A node that is a step of its own is a region, or works on scalars."""
+"""A node that is a step of its own is a region, a `Take` or a `Sort`, or works on scalars."""
 
 
 def product_inputs(product: Product) -> tuple[Value, ...]:
@@ -95,7 +95,7 @@ class Fusion:
         needs_tile: set[Value] = set()
         costs: dict[Value, int] = {}
         for node in nodes:
-            if isinstance(node, ir.Region):
+            if isinstance(node, ir.Region | ir.Take | ir.Sort):
                 needs_tile.update(() if node in self._strips else ir.inputs(node))
             elif isinstance(node, ir.Dot):
                 product = self._products[node]
@@ -175,7 +175,7 @@ class Fusion:
                 continue
             if isinstance(node, ir.Const) and not node.axes:
                 continue
-            if isinstance(node, ir.Dot) or not loop_axes(node):
+            if isinstance(node, ir.Dot | ir.Take | ir.Sort) or not loop_axes(node):
                 steps.append(self._products[node] if isinstance(node, ir.Dot) else self._strips.get(node, node))
                 place = len(steps) - 1
             else:

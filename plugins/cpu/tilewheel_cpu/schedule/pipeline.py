@@ -33,6 +33,7 @@ def prepare(program: ir.Program) -> ir.Program:
             passes.unroll_short_loops,
             batch_sums,
             expand_arg_reductions,
+            expand_totals,
             hoist_out_of_pointwise_loops,
             copy_carries,
             fit_dots,
@@ -81,6 +82,16 @@ def expand_arg_reductions(program: ir.Program) -> ir.Program:
             return None
         new = ir.Builder(node.location)
         return new.giving(passes.place_of_extreme(new, node))
+
+    return ir.rewrite(program, rule)
+
+
+def expand_totals(program: ir.Program) -> ir.Program:
+    def rule(node: Node, _: Node) -> Sequence[Node] | None:
+        if not isinstance(node, ir.Fold) or node.is_scan:
+            return None
+        new = ir.Builder(node.location)
+        return new.giving(passes.total_as_take(new, node))
 
     return ir.rewrite(program, rule)
 

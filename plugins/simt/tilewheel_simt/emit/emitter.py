@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewheel import ir
 
-from tilewheel_simt.emit import additions, control, exchange, memory
+from tilewheel_simt.emit import additions, control, exchange, folds, memory, permutations
 from tilewheel_simt.emit.dots import unit_of
 from tilewheel_simt.emit.privatisation import privatised
 from tilewheel_simt.emit.values import Definition, Values
@@ -34,6 +34,12 @@ class Emitter(Values):
                 exchange.reduce(self, node)
             case ir.Scan():
                 exchange.scan(self, node)
+            case ir.Fold():
+                folds.fold(self, node)
+            case ir.Take():
+                permutations.take(self, node)
+            case ir.Sort():
+                permutations.sort(self, node)
             case ir.Subgroup():
                 exchange.subgroup(self, node)
             case ir.Store():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -181,6 +182,34 @@ def scan(emitter: Values, node: ir.Scan) -> None:
             with emitter.each(held, piece, braced=True) as run:
                 join(run, place, f"{room.pointer}[{room.offset(run)} ^ {1 << numbered.index(bit)}]")
     emitter.bind(node, layout, sums)
+
+
+def partners(emitter: Values, tiles: Sequence[Tile], bit: Bit, layout: Layout, held: Sequence[Bit]) -> list[Tile]:
+    """The tiles as they are where `bit` is the other way. `held` are the bits that pick their registers."""
+    others, threads = [emitter.array("other", tile.dtype, held) for tile in tiles], thread_position(layout)
+    pairs = list(zip(others, tiles, strict=True))
+    if bit in held:
+        with emitter.each([each for each in held if each != bit], threads) as at:
+            for (other, tile), side in itertools.product(pairs, (0, 1)):
+                emitter.assign(other.at({**at, bit: side}), tile.at({**at, bit: 1 - side}))
+    elif (place := layout.index(bit)) < LANE_BITS:
+        with emitter.each(held, threads) as at:
+            for other, tile in pairs:
+                emitter.assign(other.at(at), _shuffled(emitter, tile.dtype, tile.at(at), str(1 << place)))
+    else:
+        numbered = tuple(each for each in layout if each)
+        cuts = emitter.excess(sum(SharedTile(tile.dtype, numbered, tuple(held)).bytes for tile in tiles), held)
+        kept = tuple(each for each in held if each not in cuts)
+        with emitter.each(cuts, threads, "piece") as piece:
+            rooms = emitter.scratch(*(SharedTile(tile.dtype, numbered, kept) for tile in tiles))
+            with emitter.each(kept, piece) as at:
+                for room, tile in zip(rooms, tiles, strict=True):
+                    emitter.assign(f"{room.pointer}[{room.offset(at)}]", tile.at(at))
+            emitter.barrier()
+            with emitter.each(kept, piece) as at:
+                for room, other in zip(rooms, others, strict=True):
+                    emitter.assign(other.at(at), f"{room.pointer}[{room.offset(at)} ^ {1 << numbered.index(bit)}]")
+    return others
 
 
 def subgroup(emitter: Values, node: ir.Subgroup) -> None:

@@ -33,7 +33,7 @@ def aligned_tiles(emitter: Values, loop: ir.Loop, level: ir.Tiles) -> ir.Tiles:
     is_repeated = loop not in emitter.program.grid.body or any(node.memory.mode.adds for node in changing)
     if schedule.case.is_aligned or not emitter.dialect.address or (changing and is_repeated):
         return level
-    if ir.nodes_of(loop.body, ir.Scan, ir.Loop):
+    if ir.nodes_of(loop.body, ir.Scan, ir.Fold, ir.Loop):
         return level
     for access in sorted(_widest(emitter, loop), key=lambda node: isinstance(node, ir.Load)):
         memory, (*row, last) = access.memory, access.indices

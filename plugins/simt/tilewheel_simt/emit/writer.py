@@ -121,7 +121,11 @@ class Writer:
         return Tile(dtype, lambda _: self.dialect.literal(number, dtype))
 
     def declare(self, stem: str, dtype: DType, axes: Sequence[Axis], layout: Layout) -> Tile:
-        name, bits = self.names.fresh(stem), self.registers(axes, layout)
+        return self.array(stem, dtype, self.registers(axes, layout))
+
+    def array(self, stem: str, dtype: DType, bits: Sequence[Bit]) -> Tile:
+        """A new variable, with a register for each setting of `bits`."""
+        name = self.names.fresh(stem)
         self.line(f"{self.dialect.type(dtype)} {name}{f'[{1 << len(bits)}]' if bits else ''};")
         return Tile(dtype, lambda at: f"{name}[{bare(gather(at[bit] for bit in bits))}]" if bits else name, name)
 
@@ -239,6 +243,16 @@ class Writer:
 
     def convert(self, tile: Tile, stem: str, axes: Sequence[Axis], source: Layout, target: Layout) -> Tile:
         """`tile` in another layout, or with its copies made equal to their owner's."""
+        result = self.declare(stem, tile.dtype, axes, target)
+        with self.staged(tile, axes, source, target) as (shared, piece), self.when(_holds(target, piece)):
+            self._read_into(result, shared, axes, target, piece)
+        return result
+
+    @contextlib.contextmanager
+    def staged(
+        self, tile: Tile, axes: Sequence[Axis], source: Layout, target: Layout
+    ) -> Iterator[tuple[SharedTile, Position]]:
+        """Puts `tile` in shared memory for readers in the `target` layout, a piece at a time if it is large."""
         first = next((bit[0] for bit in target if bit), None)
         bits = self.schedule.bits(sorted(axes, key=lambda axis: axis is first))
         # Rows of 33 words, so that neither a row nor a column lies in one bank.
@@ -247,15 +261,12 @@ class Writer:
         whole = SharedTile(tile.dtype, bits[:width], bits[width:], padding)
         # Cutting along bits that pick registers leaves no thread idle.
         cuts = self.excess(whole.bytes, sorted(whole.rows, key=lambda bit: (bit not in source) + (bit not in target)))
-        result = self.declare(stem, tile.dtype, axes, target)
         with self.each(cuts, {}, "piece") as piece:
             (shared,) = self.scratch(replace(whole, rows=tuple(bit for bit in whole.rows if bit not in cuts)))
             with self.when(_holds(source, piece)):
                 self.write(shared, tile, axes, source, piece)
             self.barrier()
-            with self.when(_holds(target, piece)):
-                self._read_into(result, shared, axes, target, piece)
-        return result
+            yield shared, piece
 
 
 def _holds(layout: Layout, piece: Position) -> list[str]:

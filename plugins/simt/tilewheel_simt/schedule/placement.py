@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tilewheel import ir
 from tilewheel.ir import Axis, Value
 
-from tilewheel_simt.layout.bits import Layout, restricted
+from tilewheel_simt.layout.bits import Bit, Layout, restricted
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.cases import AccessNode
 
@@ -51,6 +51,18 @@ class Placement:
     def coalesced(self, access: AccessNode) -> Layout:
         return self.schedule.blocked(ir.union_axes(access.indices), self.schedule.case.contiguous_axis(access))
 
+    def working(self, node: ir.Fold | ir.Take | ir.Sort) -> _Choice:
+        """How it lies while it is worked out. A total then still has the axis that it crosses."""
+        bits, axes = self.schedule.bits, ir.union_axes(node.args) if isinstance(node, ir.Fold) else node.axes
+        best = self._best([arg for arg in ir.inputs(node) if bits(arg.axes) == bits(axes)])
+        best = best or _Choice(self.schedule.blocked(axes), True, None, (axes, None))
+        if isinstance(node, ir.Take) or best.is_fixed or best.fastest in (None, node.over):
+            return best
+        # Where memory allows it a thread holds neighbours along the axis, which it joins with no exchange.
+        shared = sorted((bit for bit in best.layout if bit and bit[0] is node.over), key=lambda bit: bit[1])
+        moved: dict[Bit | None, Bit] = dict(zip(shared[::-1], bits([node.over])[::-1], strict=False))
+        return replace(best, layout=tuple(moved.get(bit, bit) for bit in best.layout))
+
     def _visit(self, block: ir.Block) -> None:
         for node in block:
             if isinstance(node, ir.Loop):
@@ -89,6 +101,9 @@ class Placement:
                 return _Choice(self.coalesced(node), node.memory.mode is not ir.Mode.IN, axis, (node.axes, axis))
             case ir.Reduce(source=source) | ir.Scan(source=source):
                 return _Choice(restricted(self.layout(source), node.axes), True, None, self.frame(source))
+            case ir.Fold() | ir.Take() | ir.Sort():
+                choice = self.working(node)
+                return replace(choice, layout=restricted(choice.layout, node.axes), is_fixed=True)
             case ir.Dot():
                 product = self.schedule.products[node]
                 axis = product.columns[0][0] if product.columns else None

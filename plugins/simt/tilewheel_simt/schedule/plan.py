@@ -30,6 +30,7 @@ class Plan:
     reductions: Mapping[ir.Carry, ir.Reduce]
     long_sums: Set[ir.Carry]
     main_accesses: Set[ir.Node]
+    siblings: Mapping[ir.Fold, list[ir.Fold]]
 
     @staticmethod
     def of(schedule: Schedule) -> Plan:
@@ -54,4 +55,6 @@ class Plan:
                 if node in approximate or is_count:
                     spellings[node] = "div_by_common" if node in approximate else "div_by_integer"
         found = approximate, spellings, carried_reductions(program), long_sums(program), set(main_accesses(program))
-        return Plan(schedule, Placement(schedule), Facts(schedule), ir.users(program), region, *found)
+        return Plan(
+            schedule, Placement(schedule), Facts(schedule), ir.users(program), region, *found, ir.fold_siblings(program)
+        )

@@ -53,7 +53,9 @@ class Sizer:
             if store.memory.mode is ir.Mode.EXCLUSIVE and store.memory.dtype.is_float:
                 self.limits |= {x: min(self.limits[x], _SERIAL_SIZE) for x in serial_axes(store) if x in self.limits}
         self.fewest_threads = 1 << log2(max(ir.thread_counts(program), default=1))
-        self._reduced = frozenset(axis for node in ir.nodes_of(program, ir.Reduce) for axis in node.over)
+        self._reduced = frozenset(
+            x for node in ir.nodes_of(program, ir.Reduce, ir.Fold, ir.Sort) for x in ir.crossed(node)
+        )
         self.vectors: Mapping[Axis, int] = {}
         self.vectors = self._vectors()
 

@@ -26,6 +26,8 @@ _TYPICAL_CELLS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 16, 1024
 _INSTRUCTIONS = {"broadcast": 0, "bitcast": 0, "div": 9, "sqrt": 9, "rsqrt": 3, "exp": 8, "exp2": 3, "pow": 70}
 _INSTRUCTIONS |= dict.fromkeys(("log", "log2", "log1p", "expm1", "tanh", "erf", "sin", "cos", "floordiv", "mod"), 22)
 """Of an f32 or an i32, where that is not 1."""
+_SORTING_INSTRUCTIONS, _SORTING_ROUNDS, _SORTING_WORDS = 200, 5, 4
+"""For each key: a typical bitonic network's instructions, its exchanges along each bit, and its registers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +72,7 @@ class Workload:
         self.barriers: Counter[Nest] = Counter()
         self._wanted: dict[Value, dict[Frame, None]] = defaultdict(dict)
         self._carried = set(carried_reductions(program).values())
+        self._siblings = ir.fold_siblings(program)
         nests = {node: _nest(around) for node, around in ir.walk_nested(program.grid.body)}
         for node in reversed(nests):
             self._add(node, nests[node])
@@ -95,6 +98,8 @@ class Workload:
             self._want(node.source, frame)
             self.instructions[nest, (node.source.axes, frame)] += 2 * words * (2 if isinstance(node, ir.Scan) else 1)
             self.exchanges[nest[: -1 if node in self._carried else None], (node.axes, frame), over, words] += 1
+        elif isinstance(node, ir.Fold | ir.Take | ir.Sort):
+            self._add_exchange(node, nest)
         elif isinstance(node, AccessNode):
             self._add_access(node, nest)
         elif isinstance(node, ir.Map):
@@ -105,6 +110,25 @@ class Workload:
                 self.instructions[nest, (node.axes, frame)] += _instructions(node)
                 for arg in node.args:
                     self._want(arg, frame)
+
+    def _add_exchange(self, node: ir.Fold | ir.Take | ir.Sort, nest: Nest) -> None:
+        frame = self._placement.working(node).frame
+        for value in ir.inputs(node):
+            self._want(value, frame)
+        axes = ir.union_axes(node.args) if isinstance(node, ir.Fold) else node.axes
+        if isinstance(node, ir.Take):
+            self.instructions[nest, (axes, frame)] += 8
+            self.barriers[nest] += 2
+        elif isinstance(node, ir.Sort):
+            self.instructions[nest, (axes, frame)] += _SORTING_INSTRUCTIONS
+            self.exchanges[nest, (axes, frame), (node.over,), 2] += _SORTING_ROUNDS
+        elif self._siblings[node][0] is node:
+            steps = sum(_instructions(each) for each in node.combine.body if isinstance(each, ir.Map))
+            self.instructions[nest, (axes, frame)] += 4 * (steps + len(node.sources))
+            # A thread exchanges a total for each run of neighbours, and has one run unless those are vectors.
+            others = tuple(axis for axis in axes if axis is not node.over)
+            spread, words = (axes, 1) if frame[1] is node.over else (others, len(node.sources))
+            self.exchanges[nest, (spread, frame), (node.over,), words] += 1
 
     def _add_access(self, node: AccessNode, nest: Nest) -> None:
         axes, axis = ir.union_axes(node.indices), self._schedule.case.contiguous_axis(node)
@@ -156,7 +180,7 @@ class Workload:
                     spans[value][1] = max(
                         spans[value][1], ends[loops[0]] if loops and loops[0] is not node else places[node]
                     )
-        meetings = [places[node] for node in nodes if isinstance(node, ir.Reduce | ir.Scan | ir.Loop)]
+        meetings = [places[node] for node in nodes if ir.crossed(node) or isinstance(node, ir.Loop)]
         groups = [[value for value, (start, end) in spans.items() if start <= place < end] for place in meetings[:64]]
         for nest in {access.nest for access in self.accesses}:
             loads = [each.node for each in self.accesses if each.nest == nest and isinstance(each.node, ir.Load)]
@@ -169,7 +193,9 @@ class Workload:
     def _words(self, values: list[Value]) -> frozenset[tuple[Spread, float]]:
         words: dict[Spread, float] = defaultdict(float)
         for value in dict.fromkeys(values):
-            if value.dtype.is_float or isinstance(value, ir.Load | ir.Variable):
+            if isinstance(value, ir.Sort):
+                words[value.axes, self._placement.frame(value)] += _SORTING_WORDS
+            elif value.dtype.is_float or isinstance(value, ir.Load | ir.Variable):
                 is_packed = isinstance(value, ir.Load) and self._facts.has_vectors(value)
                 frame = next(iter(self._wanted[value]), self._placement.frame(value))
                 words[value.axes, frame] += max(value.dtype.bytes / 4, 0 if is_packed else 1)
