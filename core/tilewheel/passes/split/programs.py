@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -122,7 +123,14 @@ class _Writer:
             room = scratch_like(f"{value.name or 'partial'}_parts", value.dtype, extents, unit.location)
             host.emit(ir.Allocate(room, location=unit.location))
             self.rooms.setdefault(unit, []).append((room, value.axes))
-            self.new.store(room, self.indices(value.axes, self.part), value)
+            store = functools.partial(self.new.store, room, self.indices(value.axes, self.part), value)
+            self.new.branch(self.is_keeper(value), store)
+
+    def is_keeper(self, value: Value) -> Term:
+        """Of the instances that find the same partial result, the first keeps it."""
+        lacking = [x for x in self.program.grid.levels if isinstance(x, ir.Tiles) and x.axis not in value.axes]
+        firsts = (call("eq", self.new.index(level.axis, "start"), level.start) for level in lacking)
+        return functools.reduce(operator.and_, firsts, self.new.value(True))
 
     def extent(self, along: ir.Tiles | ir.Range | Axis) -> Value:
         if isinstance(along, Axis):

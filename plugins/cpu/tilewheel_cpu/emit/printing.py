@@ -28,7 +28,9 @@ def print_plan(plan: Plan, options: CpuOptions) -> str:
         code.line("#include <stdio.h>\n")
     if plan.is_wide:
         code.line("#define TW_WIDE_LANES")
-    code.line(f'#include "tw_cpu_{"sort" if ir.nodes_of(program, ir.Sort) else "kernel"}.h"\n')
+    code.line('#include "tw_cpu_kernel.h"\n')
+    if ir.nodes_of(program, ir.Sort):
+        code.line('#include "tw_cpu_sort.h"\n')
     tiling = Tiling(code, options)
     with code.block("static void run(tw_cpu_job* job, int64_t first, int64_t stop, char* scratch)"):
         _print_run(code, tiling)

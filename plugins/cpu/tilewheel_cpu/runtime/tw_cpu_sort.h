@@ -1,5 +1,7 @@
 // Stable sorts of unsigned keys. This file includes itself once for each width.
-#ifndef KEY
+#ifndef TW_CPU_SORT_H
+#define TW_CPU_SORT_H
+
 #include "tw_cpu_kernel.h"
 
 enum { MOST_INSERTED = 32, DIGITS = 256 };
@@ -9,7 +11,7 @@ enum { MOST_INSERTED = 32, DIGITS = 256 };
 #define KEY u64
 #define BELOW(x, y) COMPARE_64(u64, x, <, y)
 #include "tw_cpu_sort.h"
-#else
+#elif defined(KEY)
 
 #define OWN(name) JOIN(name, KEY)
 
