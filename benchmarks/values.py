@@ -18,6 +18,16 @@ from benchmarks.timing import OURS
 
 Call = Callable[[], object]
 
+SCANS = (
+    (kernels.row_recurrence, (4096, 4096)),
+    (kernels.row_recurrence, (4, 1 << 22)),
+    (kernels.discounted, (4096, 4096)),
+    (kernels.drawdown, (65536, 250)),
+    (kernels.last_state, (512, 32768)),
+    (kernels.channel_recurrence, (8, 2048, 1024)),
+    (kernels.whole_channels, (16, 1000, 1024)),
+)
+
 
 def rows(device: str) -> Iterator[tuple[str, float, Call, str, Call]]:
     """Each has a name, a target, our call, and a peer's name and call."""
@@ -27,11 +37,36 @@ def rows(device: str) -> Iterator[tuple[str, float, Call, str, Call]]:
     yield "dropout 4096×1024", 1.2, bind(compiled(kernels.dropout), x), "PyTorch", bind(torch.dropout, x, 0.1, True)
     yield "top 50 of 8×128256", 1.0, bind(compiled(kernels.largest), logits, K=50), "PyTorch", bind(logits.topk, 50)
     yield "sort 4096×1024", 1.0, bind(compiled(kernels.ordered), x), "PyTorch", x.sort
-    for kernel, shape in ((kernels.row_recurrence, (4096, 4096)), (kernels.channel_recurrence, (8, 2048, 1024))):
-        a, terms, out = torch.rand(3, *shape, device=device)
-        source, copy = torch.rand(2, a.numel() * 3 // 2, device=device)
-        name = f"{kernel.__name__} {'×'.join(map(str, shape))}"
-        yield name, 0.7, bind(compiled(kernel), a, terms, out), "a copy", bind(copy.copy_, source)
+    for shape, count in (((1024, 32_000), 50), ((4096, 1000), 5)):
+        x = torch.randn(shape, device=device)
+        yield (
+            f"top {count} of {_text(shape)}",
+            1.0,
+            bind(compiled(kernels.largest), x, K=count),
+            "PyTorch",
+            bind(x.topk, count),
+        )
+    x = torch.randn(16384, 256, device=device, dtype=torch.bfloat16)
+    yield "routing 16384×256", 1.0, bind(compiled(kernels.routed), x), "PyTorch's topk", bind(x.topk, 8)
+    for shape in ((32768, 100), (512, 3000), (8, 128_256)):
+        x = torch.randn(shape, device=device, dtype=torch.bfloat16)
+        peer = bind(x.argsort, descending=True, stable=True)
+        yield f"ranking {_text(shape)}", 1.0, bind(compiled(kernels.ranking), x), "PyTorch", peer
+    for kernel, extents in SCANS:
+        a, terms = torch.rand(2, *extents, device=device)
+        out = compiled(kernel)(a, terms)
+        source, copy = torch.rand(2, a.numel() + out.numel() // 2, device=device)
+        yield (
+            f"{kernel.__name__} {_text(extents)}",
+            0.7,
+            bind(compiled(kernel), a, terms, out),
+            "a copy",
+            bind(copy.copy_, source),
+        )
+
+
+def _text(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
 
 
 def main() -> None:

@@ -73,7 +73,7 @@ class Scanner:
         earlier, later = ([new.variable(name, x.dtype, x.axes) for x in items] for name in ("earlier", "later"))
         with new.inside() as scope:
             results = [new.cast(x, item.dtype) for x, item in zip(self.combined(earlier, later), items, strict=True)]
-        own, body, ahead = {*earlier, *later}, list[ir.Map](), list[ir.Node]()
+        own, body, ahead = set[Value]((*earlier, *later)), list[ir.Map](), list[ir.Node]()
         for node in scope.nodes:
             if not isinstance(node, Value) or isinstance(node, ir.Atomic) or self.is_out_of_place(node, own):
                 return None

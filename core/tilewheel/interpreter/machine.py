@@ -199,7 +199,7 @@ class State:
                 axes = ir.union_axes(args)
                 return tiles.fold(node, self.aligned(args, axes), self.shape(axes))
             case ir.Take(source, _, position):
-                return tiles.take(node, values[source], *self.aligned((position,), node.axes), self.shape(node.axes))
+                return tiles.take(node, values[source], self.aligned((position,), node.axes)[0], self.shape(node.axes))
             case ir.Sort(keys, _, ranks):
                 return tiles.sort(node, values[keys], len(self.span(ranks)))
             case ir.Dot(left, right, _, addend, scales):

@@ -34,6 +34,8 @@ class Axis:
     """A whole axis's length, an i32 of the prelude. None for a tile axis."""
     most: int | None = None
     """What the call has checked that `extent` does not pass."""
+    typical: int | None = None
+    """A guess at `extent` for cost models, where a pass knows more than they do."""
 
     def __repr__(self) -> str:
         return self.name

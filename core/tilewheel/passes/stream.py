@@ -87,7 +87,7 @@ class _Streamer:
         self.axes, self.reruns = axes, reruns
         self.users = ir.users(program)
         self.places = {value: place for place, node in enumerate(ir.walk(program)) for value in ir.results(node)}
-        self.scanned = {node.over for node in ir.nodes_of(program, Scan, ir.Fold)}
+        self.scanned = {node.over for node in ir.walk(program) if isinstance(node, Scan | ir.Fold)}
         accesses = [node for node in ir.walk(program) if isinstance(node, Load | Store)]
         self.streamed_memories = {node.memory for node in accesses if self.long(node.indices)}
         self.shifted_sums = {found.peak: found for found in analysis.shifted_sums(program)}

@@ -137,7 +137,8 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
 def _search(program: ir.Program, machine: Machine, case: Case) -> Search:
     looped = streamed(program, case)
     _refuse_huge_tiles(looped, machine)
-    return Search(looped, machine, limited(case, looped))
+    typical = {axis: axis.typical for axis in passes.unbounded_axes(program) if axis.typical}
+    return Search(looped, machine, limited(replace(case, lengths={**case.lengths, **typical}), looped))
 
 
 def streamed(program: ir.Program, case: Case, longest: int = _LONGEST_DOT_AXES[0]) -> ir.Program:

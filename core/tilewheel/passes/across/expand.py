@@ -17,7 +17,10 @@ from tilewheel.passes.simplify import hoist_uniform, remove_dead_code
 from tilewheel.passes.steps import host_of, map_launches, with_arguments
 from tilewheel.passes.stream import longest_held, stream_axes, unbounded_axes
 
+Operation = Fold | Take | Sort
+
 _LONGEST_IN_REGISTERS = 4096
+_TYPICAL_LONG_ROW, _TYPICAL_RANKS = 32768, 16
 
 
 def expand_tile_operations(sequence: ir.Sequence, native: Collection[str], most_held: int = 0) -> ir.Sequence:
@@ -30,6 +33,16 @@ def expand_for_gradients(sequence: ir.Sequence) -> ir.Sequence:
     return _Expansion(("sort",), is_differentiated=True).sequence(sequence)
 
 
+def _operations(program: Program) -> list[Operation]:
+    return [node for node in ir.walk(program) if isinstance(node, Operation)]
+
+
+def _with_axes(program: Program, axes: Mapping[Axis, Axis]) -> Program:
+    grid = ir.Clone(axes).node(program.grid)
+    assert isinstance(grid, ir.Grid)
+    return replace(program, grid=grid)
+
+
 @dataclass(frozen=True)
 class _Expansion:
     native: Collection[str]
@@ -37,31 +50,32 @@ class _Expansion:
     is_differentiated: bool = False
 
     def sequence(self, sequence: ir.Sequence) -> ir.Sequence:
-        if not any(ir.nodes_of(program, Fold, Take, Sort) for program in sequence.programs):
+        if not any(map(_operations, sequence.programs)):
             return sequence
         return replace(map_launches(sequence, self.launch), assigned=analysis.assigned_operands(sequence))
 
     def launch(self, launch: ir.Launch) -> Sequence[Node] | None:
-        if not ir.nodes_of(launch.program, Fold, Take, Sort):
+        if not _operations(launch.program):
             return None
         program = remove_dead_code(hoist_uniform(store_backwards(launch.program)))
+        ranks = [node.ranks for node in ir.nodes_of(program, Sort) if node.ranks is not node.over]
+        program = _with_axes(program, {axis: replace(axis, typical=_TYPICAL_RANKS) for axis in ranks})
         longest, limits = self.limits(program)
         host, known = host_of(program)
         if not limits or not all(axis.extent in known for axis in limits):
             return with_arguments(self.steps(program, longest), launch)
-        bounded = ir.Clone({axis: replace(axis, most=most) for axis, most in limits.items()}).node(program.grid)
-        assert isinstance(bounded, ir.Grid)
+        bounded = _with_axes(program, {axis: replace(axis, most=most) for axis, most in limits.items()})
+        rest = _with_axes(program, {axis: replace(axis, typical=_TYPICAL_LONG_ROW) for axis in limits})
         is_short = host.const(True, ir.boolean)
         for axis, most in limits.items():
             is_short = host.value(is_short & ir.call("le", axis.extent or 0, most))
-        short, long = (self.steps(each, longest) for each in (replace(program, grid=bounded), program))
-        short, long = ([step for step in steps if step not in known] for steps in (short, long))
+        short, long = ([step for step in self.steps(each, longest) if step not in known] for each in (bounded, rest))
         host.branch(is_short, lambda: host.nodes.extend(short), lambda: host.nodes.extend(long))
         return with_arguments(host.nodes, launch)
 
     def limits(self, program: Program) -> tuple[int, Mapping[Axis, int]]:
         """The longest axis that can be in registers, and for each that may be longer, up to where it is to be."""
-        nodes = [node for node in ir.nodes_of(program, Take, Sort) if type(node).__name__.lower() in self.native]
+        nodes = [node for node in _operations(program) if self.is_native(node) and not isinstance(node, Fold)]
         nodes = [node for node in nodes if not (isinstance(node, Take) and is_selected(node))]
         if not (self.most_held and nodes):
             return _LONGEST_IN_REGISTERS, {}
@@ -74,8 +88,11 @@ class _Expansion:
                 limits[axis] = min(most, limits.get(axis, longest))
         return longest, limits
 
-    def is_kept(self, node: Fold | Take | Sort, longest: int) -> bool:
-        if type(node).__name__.lower() not in self.native or (isinstance(node, Sort) and is_counted(node)):
+    def is_native(self, node: Operation) -> bool:
+        return type(node).__name__.lower() in self.native
+
+    def is_kept(self, node: Operation, longest: int) -> bool:
+        if not self.is_native(node) or (isinstance(node, Sort) and is_counted(node)):
             return self.is_differentiated and isinstance(node, Sort)
         if isinstance(node, Fold) or not self.most_held:
             return True
@@ -91,7 +108,7 @@ class _Expansion:
         """They are written with the program's own arguments."""
         rooms = Rooms(program, are_reused=not self.is_differentiated)
         # An expansion may hold simpler nodes of these kinds.
-        while due := {node for node in ir.nodes_of(program, Fold, Take, Sort) if not self.is_kept(node, longest)}:
+        while due := {node for node in _operations(program) if not self.is_kept(node, longest)}:
             program = self.expanded(program, rooms, due)
         return rooms.steps(program.grid)
 

@@ -42,6 +42,9 @@ def doubled(new: Builder, items: Items, axis: Axis, combine: Function, size: int
     """The scan of a tile of at most `size`, in as many steps as that has bits."""
     line, power, most = Line(new, axis), new.variable("power", ir.i32), size or axis.size
 
+    if most == 1:
+        return items
+
     def step(*sofar: Value) -> Items:
         other = new.value(line.positions - (new.const(1) << power))
         earlier = [at(new, item, axis, call("maximum", other, 0)) for item in sofar]

@@ -16,8 +16,8 @@ Entry = Sequence[Value]
 _FEW = 32
 LANES = 1024
 """The largest few of a longer row are sought among its best lanes. Each lane is every 1,024th element."""
-_ROWS_OF_LANES, _LANES_OF_A_TILE, _STEPS_OF_A_TILE = 8, 64, 32
-_CHUNK_BITS = 10
+_ROWS_OF_LANES, _LANES_OF_A_TILE, _STEPS_OF_A_TILE = 8, 32, 64
+_CHUNK_BITS, _PAIRS_OF_A_TILE = 10, 2048
 
 
 def is_counted(node: Sort) -> bool:
@@ -122,9 +122,13 @@ class _Sorter:
 
         return new.loop(ir.Range(first, new.const(0), self.length, new.const(_ROWS_OF_LANES * LANES)), [none], step)[0]
 
+    def pairs(self) -> Axis:
+        most = self.rooms.size(self.node.over) or self.node.over.most or ir.MAX_EXTENT
+        return self.rooms.axis("pair", min(_PAIRS_OF_A_TILE, 1 << (most // 2).bit_length()))
+
     def sort(self, count: Value, sorts_chunks: bool) -> None:
         """A bitonic network whose comparators all point one way, so that those past the end can be left out."""
-        new, zero, one, pair = self.new, self.new.const(0), self.new.const(1), self.rooms.axis("pair")
+        new, zero, one, pair = self.new, self.new.const(0), self.new.const(1), self.pairs()
         longest = new.reduce("max", count, *count.axes)
         rounds = new.value(32 - call("clz", call("maximum", longest, 1) - 1))
         merge, bit, chunk = (

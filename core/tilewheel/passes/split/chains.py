@@ -109,6 +109,8 @@ class _Finder:
         program = self.program
         for node in ir.nodes_of(program, ir.Atomic, ir.Print, ir.Fence):
             yield node, "atomics, fences and prints keep their order"
+        for node in ir.nodes_of(program, ir.Sort):
+            yield node, "a sort needs its whole row"
         if program.shared or ir.thread_counts(program):
             yield program.grid, "`shared` and `threads` belong to one instance"
         for node in ir.walk([node for node in self.body if isinstance(node, ir.Region)]):
@@ -119,8 +121,8 @@ class _Finder:
                 kinds = "sum, extreme, rescaled sum or linear recurrence"
                 yield loop, f"`{carry.inside.name}` is no {kinds} whose parts could be combined"
         for unit, stage in chain.stages.items():
-            if isinstance(unit, ir.Take | ir.Sort):
-                yield unit, "`at` and sorts need the whole row"
+            if isinstance(unit, ir.Take):
+                yield unit, "`at` needs the whole row"
             if stage >= _MOST_STAGES:
                 yield unit, f"it needs a scan, or {_MOST_STAGES} reductions one after another"
             if not self.has_cells(unit):

@@ -180,11 +180,14 @@ def variances(x: f32[M, N], out: Out[f32[M]]):
         out[m] = found.squares / found.count
 
 
+def soft_maximum(scale):
+    return lambda a, b: maximum(a, b) + log1p(exp(-abs(a - b) * scale)) / scale
+
+
 @kernel
 def soft_peaks(x: f32[N, K], sharpness: f32[K], out: Out[f32[N, K]]):
     for k in grid(tiles(K)):
-        scale = sharpness[k]
-        out[:, k] = scan(lambda a, b: maximum(a, b) + log1p(exp(-abs(a - b) * scale)) / scale, x[:, k], over=N)
+        out[:, k] = scan(soft_maximum(sharpness[k]), x[:, k], over=N)
 
 
 @kernel

@@ -40,8 +40,9 @@ class Search:
         self.sizer = sizer = Sizer(program, machine, case)
         self.workload = Workload(sizer.roomy())
         self._lengths = self.workload.lengths(case.lengths)
-        is_block = program.shared or ir.thread_counts(program) or ir.exclusive_operands(program)
-        is_block = is_block or ir.nodes_of(program, ir.Take)
+        is_block = any(
+            (program.shared, ir.thread_counts(program), ir.exclusive_operands(program), ir.nodes_of(program, ir.Take))
+        )
         self._has_teams = bool(program.grid.levels) and not is_block
         self._shares_subgroups = shares_subgroups and bool(machine.dialect.team_shuffle_xor)
         fewest = 1 if self._has_teams else max(sizer.fewest_threads, ir.SUBGROUP_SIZE)

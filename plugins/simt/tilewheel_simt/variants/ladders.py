@@ -30,7 +30,7 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
     unbounded = passes.unbounded_axes(program)
     looped, held = passes.stream_axes(program, unbounded)
     most = passes.longest_held(program, held, MOST_HELD)
-    limits = {axis: most for axis in unbounded if axis in held}
+    limits = {axis: min(most, axis.most or most) for axis in unbounded if axis in held}
     uses = Counter(map(Case().contiguous_axis, main_accesses(program)))
     row = max(unbounded, key=lambda axis: (axis in held, uses[axis]), default=None)
     # A row that is not contiguous, or whose tiles can be instances, is held only where the model says so.
