@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Fold, Node, Program, Sort, Take, Value
 from tilewheel.passes.across.folds import expand_folds
+from tilewheel.passes.across.long_sorts import can_sort_ahead, sort_ahead
 from tilewheel.passes.across.positions import store_backwards
 from tilewheel.passes.across.rooms import Rooms
 from tilewheel.passes.across.sorts import LANES, expand_sort, is_counted
@@ -104,9 +105,15 @@ class _Expansion:
         # The expansions themselves leave sorts of `LANES` keys.
         return length <= max(longest, LANES * bool(axis.size)) and length * others <= self.most_held
 
+    def long_sort(self, program: Program, longest: int) -> Sort | None:
+        sorts = (node for node in ir.nodes_of(program, Sort) if self.is_native(node) and not is_counted(node))
+        return next((x for x in sorts if not self.is_kept(x, longest) and can_sort_ahead(program, x)), None)
+
     def steps(self, program: Program, longest: int) -> list[Node]:
         """They are written with the program's own arguments."""
         rooms = Rooms(program, are_reused=not self.is_differentiated)
+        while self.most_held and (long := self.long_sort(program, longest)):
+            program = sort_ahead(rooms.host, program, long)
         # An expansion may hold simpler nodes of these kinds.
         while due := {node for node in _operations(program) if not self.is_kept(node, longest)}:
             program = self.expanded(program, rooms, due)

@@ -112,15 +112,16 @@ class _Sorter:
 
     def bests(self, read: Reader, lane: Axis) -> Value:
         """The first part of the least entry in each lane."""
-        new, row = self.new, self.rooms.axis("row", _ROWS_OF_LANES, is_whole=True)
+        new, stride = self.new, _ROWS_OF_LANES * LANES
         first, none = new.variable("first", i32), new.const(u64.max, u64, ir.ordered((*self.rows, lane)))
 
         def step(best: Value) -> list[Term]:
-            position = new.value(first + new.index(row) * LANES + new.index(lane))
-            part = call("where", position < self.length, _entry(new, read(position), position)[0], u64.max)
-            return [call("minimum", best, new.reduce("min", part, row))]
+            for position in (new.value(first + offset + new.index(lane)) for offset in range(0, stride, LANES)):
+                part = call("where", position < self.length, _entry(new, read(position), position)[0], u64.max)
+                best = new.map("minimum", best, part)
+            return [best]
 
-        return new.loop(ir.Range(first, new.const(0), self.length, new.const(_ROWS_OF_LANES * LANES)), [none], step)[0]
+        return new.loop(ir.Range(first, new.const(0), self.length, new.const(stride)), [none], step)[0]
 
     def pairs(self) -> Axis:
         most = self.rooms.size(self.node.over) or self.node.over.most or ir.MAX_EXTENT

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewheel import ir
+from tilewheel import analysis, ir
 
 from tilewheel_simt.dialect.code import all_of, bare
 from tilewheel_simt.emit.exchange import partners
@@ -32,7 +32,8 @@ def sort(emitter: Values, node: ir.Sort) -> None:
     """An entry is a key and its position, so none tie. Those past the end of the tile have the largest key."""
     assert node.ranks is node.over
     layout, axis, dialect = emitter.placement.working(node).layout, node.over, emitter.dialect
-    keys, inside, largest = emitter.tile(node.keys, layout), emitter.inside([axis]), node.keys.dtype.max
+    keys, inside, bits = emitter.tile(node.keys, layout), emitter.inside([axis]), emitter.schedule.bits([axis])
+    largest = analysis.Ranges(emitter.program, emitter.program.dims).of(node.keys).high
 
     def key(at: Position) -> str:
         conditions = inside(at)
@@ -40,7 +41,8 @@ def sort(emitter: Values, node: ir.Sort) -> None:
         return own if conditions else keys.at(at)
 
     parts = [Tile(ir.u64, key), Tile(ir.u32, lambda at: f"(u32){emitter.lane(axis, at)}")]
-    packed = Tile(ir.u64, lambda at: f"((u64){key(at)} << 32 | {parts[1].at(at)})")
+    word, shift = (ir.u32, len(bits)) if largest << len(bits) <= ir.u32.max else (ir.u64, 32)
+    packed = Tile(word, lambda at: f"(({word}){key(at)} << {shift} | {parts[1].at(at)})")
     entry = [emitter.copy("entry", part, node.axes, layout) for part in ([packed] if keys.dtype is ir.u32 else parts)]
     run = emitter.names.fresh("run")
     with emitter.braces(f"for (i32 {run} = 1; {run} < {emitter.span(axis)[1]}; {run} *= 2)"):
@@ -50,10 +52,10 @@ def sort(emitter: Values, node: ir.Sort) -> None:
             emitter.assign("const u32 turns", f"((({lane} & ~1) ^ ({lane} >> 1)) & {run}) != 0")
             for part in entry:
                 emitter.line(f"{part.at(at)} ^= ({part.dtype})0 - turns;")
-        for bit in reversed(emitter.schedule.bits([axis])):
+        for bit in reversed(bits):
             with emitter.when([f"{run} >= {1 << bit[1]}"]):
                 _order_pairs(emitter, entry, bit, node.axes, layout)
-    order = Tile(ir.i32, lambda at: f"((i32)(u32){entry[-1].at(at)})")
+    order = Tile(ir.i32, lambda at: f"((i32){entry[-1].at(at)} & {(1 << len(bits)) - 1})")
     emitter.bind(node, layout, emitter.copy(node.name, order, node.axes, layout))
 
 

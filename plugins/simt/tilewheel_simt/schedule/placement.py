@@ -55,7 +55,11 @@ class Placement:
         """How it lies while it is worked out. A total then still has the axis that it crosses."""
         bits, axes = self.schedule.bits, ir.union_axes(node.args) if isinstance(node, ir.Fold) else node.axes
         best = self._best([arg for arg in ir.inputs(node) if bits(arg.axes) == bits(axes)])
-        best = best or _Choice(self.schedule.blocked(axes), True, None, (axes, None))
+        # Threads that hold copies would each do all of the work.
+        if best is None or (
+            isinstance(node, ir.Sort) and best.layout.count(None) > self.schedule.blocked(axes).count(None)
+        ):
+            best = _Choice(self.schedule.blocked(axes), True, None, (axes, None))
         if isinstance(node, ir.Take) or best.is_fixed or best.fastest in (None, node.over):
             return best
         # Where memory allows it a thread holds neighbours along the axis, which it joins with no exchange.
