@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ast
+
 from tilewheel import ir, language
+from tilewheel.errors import KernelError
 from tilewheel.frontend.methods import METHODS
 
 _ARRAY_LIBRARIES = ("numpy", "torch", "scipy", "jax", "cupy", "triton")
@@ -54,6 +57,35 @@ def own_form(name: str) -> str | None:
     if name in language.ELEMENTWISE or name in ("where", "clip", "dot"):
         return f"use tilewheel's own: `from tilewheel import {name}`"
     return None
+
+
+def unsupported(node: ast.AST) -> KernelError:
+    text = ast.unparse(node).split("\n")[0]
+    word = f"`{text.split()[0].rstrip(':')}`" if isinstance(node, ast.stmt) else f"this syntax (`{text}`)"
+    hints = {
+        ast.Try: "test for the case with an `if`",
+        ast.Raise: "write `assert condition, message`",
+        ast.With: "kernels hold no resources, so leave it out",
+        ast.Match: "write `if` and `elif`",
+        ast.ClassDef: "define a NamedTuple at the top of the file",
+        ast.Delete: "values need no freeing, so leave it out",
+        ast.Dict: "use a NamedTuple, or define the dict at the top of the file",
+        ast.DictComp: "use a NamedTuple, or define the dict at the top of the file",
+        ast.Set: "use a tuple",
+        ast.Yield: "return a list",
+        ast.Nonlocal: "return the new value",
+        ast.Global: "return the new value",
+        ast.Import: "import at the top of the file",
+        ast.ImportFrom: "import at the top of the file",
+        ast.SetComp: "use a list",
+        ast.YieldFrom: "return a list",
+        ast.Starred: "unpack into one name for each item",
+        ast.Attribute: "values never change: make a new NamedTuple with ._replace(...)",
+        ast.AnnAssign: "give it a value, such as zeros(m)",
+        ast.NamedExpr: "assign in a statement of its own",
+    }
+    default = "a kernel has assignments, calls, `def`, `return`, `for`, `while` and `if`"
+    return KernelError(f"{word} is not supported in a kernel", hint=hints.get(type(node), default))
 
 
 def is_from_array_library(function: object) -> bool:

@@ -12,11 +12,14 @@ from types import FunctionType
 from tilewheel import ir
 from tilewheel.errors import KernelError
 from tilewheel.frontend.builder import give_name
+from tilewheel.frontend.calls import bind
 from tilewheel.frontend.control import CONDITION, Bindings
-from tilewheel.frontend.expressions import OPERATORS, Expressions, bind, unsupported
+from tilewheel.frontend.expressions import Expressions
 from tilewheel.frontend.frames import Definitions, Frame, Function, Unavailable, assigned_names, jumps, may_return
+from tilewheel.frontend.hints import unsupported
 from tilewheel.frontend.library import GridOf, RangeOf, ThreadsOf, TilesOf
 from tilewheel.frontend.limits import MAX_INLINING_DEPTH, MAX_UNROLL, too_many_to_unroll
+from tilewheel.frontend.operators import OPERATORS
 from tilewheel.frontend.phases import Tracer
 from tilewheel.frontend.structures import Listed
 from tilewheel.frontend.values import NotConstant, Values, describe
