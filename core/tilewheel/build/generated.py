@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewheel.build.sources import LoadedFile
-from tilewheel.call.runtime.checker import Parameter, Signature
 from tilewheel.call.runtime.dtypes import BOOL, DTYPES
+from tilewheel.call.runtime.signature import Parameter, Signature
 
 SOURCE = "source.txt"
 

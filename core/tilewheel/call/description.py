@@ -8,6 +8,7 @@ from typing import Any
 from tilewheel import analysis, ir
 from tilewheel.analysis.sharding import Sharding, find_shardings
 from tilewheel.call.runtime import checker
+from tilewheel.call.runtime import signature as plain
 from tilewheel.call.runtime.dispatch import NativeBuild
 from tilewheel.call.runtime.steps import FAULTS, Step
 from tilewheel.errors import KernelError
@@ -18,13 +19,13 @@ MAX_PARAMETERS = 64
 """TW_MAX_PARAMETERS of native/call.h, which bounds the Dims too."""
 
 
-def describe_signature(signature: Signature, name: str) -> checker.Signature:
+def describe_signature(signature: Signature, name: str) -> plain.Signature:
     for what, count in (("parameters", len(signature.parameters)), ("Dims", len(signature.dims))):
         if count > MAX_PARAMETERS:
             message = f"{name} has {count} {what}, and the limit is {MAX_PARAMETERS}"
             raise KernelError(message, signature.location, "stack operands of one shape along a new axis")
     parameters = tuple(
-        checker.Parameter(
+        plain.Parameter(
             parameter.name,
             parameter.name if parameter.flag else str(parameter.dtype),
             None if parameter.shape is None else tuple(map(_plain_extent, parameter.shape)),
@@ -38,7 +39,7 @@ def describe_signature(signature: Signature, name: str) -> checker.Signature:
     )
     choices = {key: tuple(map(_plain_choice, values)) for key, values in signature.choices.items()}
     batches = tuple(dim.name for dim in signature.dims if isinstance(dim, ir.Batch))
-    return checker.Signature(name, parameters, tuple(map(str, signature.dims)), choices, signature.keywords, batches)
+    return plain.Signature(name, parameters, tuple(map(str, signature.dims)), choices, signature.keywords, batches)
 
 
 def describe_extras(
@@ -95,7 +96,7 @@ def plain_variant(variant: Variant) -> dict[str, int | str]:
     return {name: _plain_choice(value) for name, value in variant.items()}
 
 
-def typed_variant(signature: Signature, variant: checker.Variant) -> Variant:
+def typed_variant(signature: Signature, variant: plain.Variant) -> Variant:
     typed = {name: ir.dtype_named(str(variant[name])) for name in signature.one_ofs}
     (ordered,) = signature.variants({**variant, **typed})
     return ordered
@@ -168,7 +169,7 @@ def _plain_choice(value: ir.Choice) -> int | str:
     return value.value if isinstance(value, ir.Flag) else value.name if isinstance(value, ir.DType) else value
 
 
-def _plain_extent(extent: ir.Extent) -> checker.Extent:
+def _plain_extent(extent: ir.Extent) -> plain.Extent:
     if isinstance(extent, ir.Derived):
         return extent.symbol, _plain_extent(extent.left), _plain_extent(extent.right)
     return extent if isinstance(extent, int) else extent.name

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tilewheel.call.runtime.checker import Parameter
+from tilewheel.call.runtime.signature import Parameter
 from tilewheel.errors import ConfigError
 
 _LARGEST_MANIFEST = 1 << 26

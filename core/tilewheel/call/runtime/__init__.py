@@ -43,10 +43,10 @@ class Kernel:
 
     def vjp(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
         """The results, and a function from a gradient for each float output to a tuple of the inputs' gradients."""
-        from . import checker, gradients
+        from . import gradients, signature
 
         dispatcher = self._dispatcher
-        return gradients.vjp(self, dispatcher.gradients, checker.bind(dispatcher.signature, args, kwargs))
+        return gradients.vjp(self, dispatcher.gradients, signature.bind(dispatcher.signature, args, kwargs))
 
     def _resolve(self, values: tuple[Any, ...], keywords: tuple[str, ...] | None) -> Any:
         count = len(values) - len(keywords or ())

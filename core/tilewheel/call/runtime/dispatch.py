@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from . import libraries
-from .checker import Call, Extent, Pairs, Signature, Variant, bind, check, merged_shape, overlap_error
+from .checker import Call, Pairs, check, overlap_error
 from .dtypes import BY_LIBRARY_NAME, DTYPES
 from .gradients import Gradients, requires_grad, with_autograd
+from .signature import Extent, Signature, Variant, bind, merged_shape
 from .steps import Launch
 from .views import HOST, Device, Unusable, View, device_name
 

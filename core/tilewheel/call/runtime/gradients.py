@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import libraries
-from .checker import Signature
+from .signature import Signature
 
 if TYPE_CHECKING:
     from . import Kernel

@@ -7,8 +7,9 @@ import importlib
 import os
 from typing import Any
 
-from .checker import Call, Parameter, Signature, Variant
+from .checker import Call
 from .dispatch import Dispatcher, LaunchedBuild, NativeBuild, NotBuilt
+from .signature import Parameter, Signature, Variant
 from .steps import Steps
 
 

@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .checker import Number
 from .dtypes import BOOL, DTYPES, INT, numpy_dtype
+from .signature import Number
 
 Launch = Callable[[Mapping[str, Any], Mapping[str, int], Mapping[str, Number]], None]
 Step = tuple[Any, ...]
