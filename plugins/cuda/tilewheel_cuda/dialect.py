@@ -56,6 +56,8 @@ class Cuda(Dialect):
             for op in ("maximum", "minimum")
             for kind in ("signed", "unsigned")
         },
+        "mulhi": "((u32)(tw_wide_product({0}, {1}) >> 32))",
+        "mul_beside_mulhi": "((u32)tw_wide_product({0}, {1}))",
         "div_by_integer": "tw_div_by_integer({0}, {1})",
     }
     approximate_operations: ClassVar[Mapping[str, str]] = {

@@ -286,3 +286,10 @@ template <class Register, int COUNT> struct tw_fragment {
 TW_INLINE void tw_round_to_tf32(tw_fragment<u32, 4>& side) {
   tw_unrolled(i, 4) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(side.x[i]) : "f"(__uint_as_float(side.x[i])));
 }
+
+// One instruction gives both halves. Written in C, the low half would become a second product.
+TW_INLINE u64 tw_wide_product(u32 a, u32 b) {
+  u64 product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}

@@ -44,7 +44,10 @@ class Plan:
         has_tanh = any(node.op == "tanh" for node in ir.nodes_of(program, Map))
         absolute = exponents(program) if is_quick and has_tanh else set()
         spellings: dict[Value, str] = dict.fromkeys(analysis.shared_products(program), "rounded_mul")
+        wide = {node.args for node in ir.nodes_of(program, Map) if node.op == "mulhi"}
         for node in ir.nodes_of(program, Map):
+            if node.op == "mul" and node.args in wide:
+                spellings[node] = "mul_beside_mulhi"
             if node.dtype is not ir.f32:
                 continue
             if node.op == "tanh" and node not in approximate and node in absolute:

@@ -77,7 +77,7 @@ def _by_row(base: Case, row: Axis, most: int, needed: Sequence[int], offered: Se
             base, limits={**base.limits, row: n}, lengths={row: n}, dense_axis=dense_axis, is_optional=n not in needed
         )
         for n in sorted(set(offered), reverse=True)
-        if n <= most
+        if (row.typical or 0) <= n <= most
     ]
 
 
