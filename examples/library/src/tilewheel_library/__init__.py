@@ -1,0 +1,1 @@
+"""Operators with their full signatures, each one kernel with no wrapper."""
