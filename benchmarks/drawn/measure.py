@@ -15,7 +15,6 @@ import torch
 
 from benchmarks.drawn.draw import Draw, Job
 from benchmarks.drawn.families import FAMILIES
-from benchmarks.timing import PAUSE
 
 CAP = 2.0
 """The most that a row counts for in the mean, so that a weak peer cannot hide slow rows."""
@@ -25,7 +24,9 @@ _NARROW_TOLERANCE = 2e-2
 _UNEQUAL_SHARE = 2e-3
 """Of integers that come from floats, which a tie or a rounding may decide."""
 _CACHE_BYTES = 256 << 20
-_SECONDS = 0.15
+_SECONDS = 0.05
+_PAUSE = 0.03
+"""Between contestants, until the idle threads of the last one have stopped spinning."""
 
 Call = Callable[[], object]
 
@@ -137,10 +138,10 @@ def _compare(name: str, results: Any, expected: Sequence[torch.Tensor], argument
 
 
 def _on_cpu(call: Call) -> float:
-    time.sleep(PAUSE)
+    time.sleep(_PAUSE)
     times: list[float] = []
     until = time.perf_counter() + _SECONDS
-    while (start := time.perf_counter()) < until or len(times) < 2:
+    while (start := time.perf_counter()) < until or len(times) < 3:
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
@@ -150,7 +151,7 @@ def _on_gpu(call: Call) -> float:
     """By the device's events, with its cache emptied before each call."""
     cache, times = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device="cuda"), list[float]()
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-    until = time.perf_counter() + _SECONDS / 3
+    until = time.perf_counter() + _SECONDS
     while time.perf_counter() < until or len(times) < 3:
         cache.zero_()
         start.record()
