@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import statistics
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import tilewheel as tw
@@ -101,7 +104,8 @@ def measure(seed: int, settings: Settings, is_timed: bool = True) -> Row:
         return row
     if is_timed:
         time_of = _on_cpu if settings.device == "cpu" else _on_gpu
-        turns = [{name: time_of(call) for name, call in (ours | peers).items()} for _ in range(2)]
+        with _undisturbed():
+            turns = [{name: time_of(call) for name, call in (ours | peers).items()} for _ in range(2)]
         row.ours, row.peers = ({name: min(turn[name] for turn in turns) for name in each} for each in (ours, peers))
     return row
 
@@ -135,6 +139,31 @@ def _compare(name: str, results: Any, expected: Sequence[torch.Tensor], argument
         else:
             error, allowed = (got != want).double().mean().item(), _UNEQUAL_SHARE * bool(inputs)
         assert error <= allowed, f"{name} is wrong: output {place} has an error of {error:.1e}"
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """On Linux, gives the caller a core that no worker shares, and all threads the top priority if that is allowed.
+
+    A worker of OpenMP that wakes on the caller's core spins there for a whole time slice, which would flatter us.
+    """
+    threads = [int(path.name) for path in Path("/proc/self/task").glob("*")]
+    if not threads:
+        yield
+        return
+    cores, niceness = os.sched_getaffinity(0), os.getpriority(os.PRIO_PROCESS, 0)
+
+    def arrange(own: set[int], others: set[int], niceness: int) -> None:
+        for thread in threads:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread, own if thread == threading.get_native_id() else others)
+                os.setpriority(os.PRIO_PROCESS, thread, niceness)
+
+    arrange({min(cores)}, cores - {min(cores)} or cores, -20)
+    try:
+        yield
+    finally:
+        arrange(cores, cores, niceness)
 
 
 def _on_cpu(call: Call) -> float:

@@ -227,11 +227,18 @@ def mandelbrot(d: Draw):
                     a, b = a * a - b * b + re[x], 2 * a * b + im[y]
                 out[y, x] = n
 
-    def formula(re, im, limit):
-        a = b = re.new_zeros(height, width)
-        n = a.int()
-        for _ in range(limit):
+    def four_steps(n, a, b, re, im):
+        for _ in range(4):
             n, a, b = n + (a * a + b * b <= 4), a * a - b * b + re, 2 * a * b + im[:, None]
+        return n, a, b
+
+    def formula(re, im, limit):
+        a, b = re.new_zeros(2, height, width)
+        n = a.int()
+        for _ in range(limit // 4):
+            n, a, b = four_steps(n, a, b, re, im)
+            # Compiling 16 steps as one graph takes minutes.
+            torch._dynamo.graph_break()
         return n
 
     re, im = (d.floats(f64, size, low=low, scale=2.4).sort().values for size, low in ((width, -1.9), (height, -1.2)))

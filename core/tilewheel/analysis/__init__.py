@@ -27,12 +27,14 @@ from tilewheel.analysis.forms import Exponential, Scale, ShiftedSum, exponential
 from tilewheel.analysis.kinds import is_chained, is_copy, is_count, is_flag, is_pure, is_thin, is_uniform
 from tilewheel.analysis.products import shared_products
 from tilewheel.analysis.ranges import Interval, Ranges
+from tilewheel.analysis.sums import CarriedSum, carried_sums
 
 __all__ = [
     "HOST_OPS",
     "Access",
     "AccessKind",
     "Affine",
+    "CarriedSum",
     "Dependence",
     "Exponential",
     "Fold",
@@ -50,6 +52,7 @@ __all__ = [
     "affine",
     "assigned_operands",
     "beyond_tiles",
+    "carried_sums",
     "classify",
     "classify_carries",
     "covers",

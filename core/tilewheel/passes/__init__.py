@@ -4,6 +4,7 @@ from tilewheel.passes.across.folds import total_as_take
 from tilewheel.passes.compensate import (
     PLAIN_ADDS,
     add_exactly,
+    carry_sums_in_f64,
     compensate_carries,
     compensate_running_sums,
     has_few_steps,
@@ -16,7 +17,6 @@ from tilewheel.passes.hoist import hoist_dot_scales, hoist_dot_sides, invariant_
 from tilewheel.passes.lift import lift_loop
 from tilewheel.passes.limbs import split_wide_integers
 from tilewheel.passes.powers import refine_powers
-from tilewheel.passes.predicate import predicate_range
 from tilewheel.passes.privatise import privatise_scatter
 from tilewheel.passes.runner import observing, run_passes
 from tilewheel.passes.simplify import hoist_uniform, remove_dead_code, simplify
@@ -26,8 +26,7 @@ from tilewheel.passes.sweep import sweep_exponentials
 from tilewheel.passes.thin_dots import reduce_thin_dots
 from tilewheel.passes.unroll import unroll_short_loops
 from tilewheel.passes.vectorize import tile_strided_loops, vectorize_loops
-from tilewheel.passes.wide_sums import carry_sums_in_f64, find_tile_sums
-from tilewheel.passes.widen import widen_range
+from tilewheel.passes.widen import predicate_range, widen_range
 
 __all__ = [
     "PLAIN_ADDS",
@@ -38,7 +37,6 @@ __all__ = [
     "dot_as_sum",
     "expand_operations",
     "expand_scaled_dots",
-    "find_tile_sums",
     "has_few_steps",
     "hoist_dot_scales",
     "hoist_dot_sides",

@@ -1,4 +1,4 @@
-"""Keeps long f32 sums accurate on chips that add one tile after another, with Kahan's compensation."""
+"""Keeps long f32 sums accurate: with Kahan's compensation, or in f64 where a chip has that at little cost."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewheel import analysis, ir
-from tilewheel.ir import Block, Builder, Carry, Loop, Map, Node, Program, Reduce, Term, Value, call, f32
-from tilewheel.passes.simplify import simplify
+from tilewheel.ir import Block, Builder, Carry, Dot, If, Loop, Map, Node, Program, Reduce, Term, Value, call, f32, f64
+from tilewheel.passes.simplify import hoist_uniform, remove_dead_code, simplify
 
 PLAIN_ADDS = 256
 """So many adds in a row lose less than 10⁻⁵ of the sum of magnitudes."""
@@ -61,33 +61,21 @@ def compensate_carries(program: Program, tile: int) -> Program:
 
 
 def _compensated(loop: Loop) -> list[Node]:
-    before, end = Builder(loop.location), Builder(loop.location)
-    carries: list[Carry] = []
-    for carry, kind in analysis.classify_carries(loop).items():
-        is_sum = carry.inside.dtype is f32 and (kind == analysis.Fold("add") or isinstance(kind, analysis.Rescaled))
-        zero = before.const(0, f32, carry.inside.axes)
-        other, update = replace(carry.inside), carry.update
-        if is_sum and _is_private(loop, carry):
-            # The body adds its terms to what was lost, and the total moves to a carry that the body does not see.
-            total, lost = add_exactly(end, other * kind.fade if isinstance(kind, analysis.Rescaled) else other, update)
-            carries += [
-                Carry(other, carry.initial, total, carry.result),
-                Carry(carry.inside, zero, lost, replace(other)),
-            ]
-        elif is_sum and isinstance(update, ir.Map) and update.op == "add" and carry.inside in update.args:
-            total, lost = add_exactly(end, carry.inside, update.args[update.args[0] is carry.inside] + other)
-            carries += [replace(carry, update=total), Carry(other, zero, lost, replace(other))]
-        else:
-            carries.append(carry)
-    return [*before.nodes, replace(loop, carries=tuple(carries), body=(*loop.body, *end.nodes))]
+    before = Builder(loop.location)
+    sums = {loop.carries.index(found.carry): found for found in analysis.carried_sums(loop)}
+    # The private ones first, since the others rebuild the body that holds their fades.
+    for place, found in sorted(sums.items(), key=lambda pair: not pair[1].is_private):
+        loop = _with_hidden_total(loop, found, before) if found.is_private else _with_lost(loop, place, before)
+    return [*before.nodes, loop]
 
 
-def _is_private(loop: Loop, carry: Carry) -> bool:
-    """Whether nothing but its own update depends on it."""
-    after = analysis.Dependence((loop,)).on([carry.inside])
-    effects = [node for node in ir.walk(loop.body) if isinstance(node, ir.Store | ir.Atomic | ir.Print | ir.Region)]
-    read = [value for n in effects for value in (ir.controls(n) if isinstance(n, ir.Region) else ir.inputs(n))]
-    return after.isdisjoint([*read, *(other.update for other in loop.carries if other is not carry)])
+def _with_hidden_total(loop: Loop, found: analysis.CarriedSum, before: Builder) -> Loop:
+    """The body adds its terms to what was lost, and the total moves to a carry that the body does not see."""
+    carry, end, hidden = found.carry, Builder(loop.location), replace(found.carry.inside)
+    total, lost = add_exactly(end, hidden * found.fade if found.fade else hidden, carry.update)
+    carries = [Carry(hidden, carry.initial, total, carry.result) if each is carry else each for each in loop.carries]
+    carries.append(Carry(carry.inside, before.const(0, f32, hidden.axes), lost, replace(hidden)))
+    return replace(loop, carries=tuple(carries), body=(*loop.body, *end.nodes))
 
 
 def loop_long_sums(program: Program, longest: int) -> Program:
@@ -147,30 +135,22 @@ def has_few_steps(level: ir.Level) -> bool:
 
 
 def compensate_running_sums(program: ir.Program) -> ir.Program:
-    """For f32 sums of tiles that are read or rescaled on the way, which a backend therefore cannot regroup."""
-    users = ir.users(program)
-
-    def is_running(carry: Carry, kind: analysis.Recurrence | None) -> bool:
-        is_read = len(users[carry.inside]) + len(users[carry.update]) > 2
-        is_sum = isinstance(kind, analysis.Rescaled) or (kind == analysis.Fold("add") and is_read)
-        return is_sum and carry.inside.dtype is ir.f32
+    """For sums that are read or rescaled on the way, which a backend therefore cannot regroup."""
 
     def rule(node: Node, original: Node) -> Sequence[Node] | None:
         if not (isinstance(node, Loop) and isinstance(original, Loop)) or has_few_steps(node.over):
             return None
-        if not node.carries or ir.nodes_of(node.body, ir.Dot):
-            return None
-        before, kinds = ir.Builder(node.location), analysis.classify_carries(original)
-        for place, carry in enumerate(original.carries):
-            if is_running(carry, kinds[carry]) and (carry.inside.axes or isinstance(node.over, ir.Tiles)):
-                node = _with_lost(node, node.carries[place], before)
+        before = ir.Builder(node.location)
+        for found in analysis.carried_sums(original) if not ir.nodes_of(node.body, Dot) else ():
+            if (found.fade or not found.is_private) and (found.carry.inside.axes or isinstance(node.over, ir.Tiles)):
+                node = _with_lost(node, original.carries.index(found.carry), before)
         return [*before.nodes, node]
 
     return ir.rewrite(program, rule)
 
 
-def _with_lost(loop: Loop, carry: Carry, before: ir.Builder) -> Loop:
-    inside, update = carry.inside, carry.update
+def _with_lost(loop: Loop, place: int, before: ir.Builder) -> Loop:
+    inside, update = loop.carries[place].inside, loop.carries[place].update
     if not (isinstance(update, Map) and update.op == "add" and update in loop.body):
         return loop
     for base, term in (update.args, update.args[::-1]):
@@ -179,8 +159,8 @@ def _with_lost(loop: Loop, carry: Carry, before: ir.Builder) -> Loop:
             new, lost = ir.Builder(update.location), replace(inside, name="lost")
             kept = lost * ir.inputs(base)[ir.inputs(base)[0] is inside] if is_faded else lost
             total, new_lost = add_exactly(new, base, term + kept)
-            place, zero = loop.body.index(update), before.const(0, inside.dtype, inside.axes)
-            body = (*loop.body[:place], *new.nodes, *loop.body[place + 1 :])
+            at, zero = loop.body.index(update), before.const(0, inside.dtype, inside.axes)
+            body = (*loop.body[:at], *new.nodes, *loop.body[at + 1 :])
             grown = Loop(
                 loop.over, (*loop.carries, Carry(lost, zero, new_lost, replace(lost))), body, location=loop.location
             )
@@ -188,3 +168,63 @@ def _with_lost(loop: Loop, carry: Carry, before: ir.Builder) -> Loop:
             assert isinstance(result, Loop)
             return result
     return loop
+
+
+def carry_sums_in_f64(program: ir.Program) -> ir.Program:
+    """For scalars, and for tiles that are read or rescaled on the way. It leaves those that can be regrouped."""
+    chain = {value for loop in ir.nodes_of(program, Loop) for value in _long_chains(loop)}
+    if not chain:
+        return program
+    # Each link is made in f64, and what reads it gets it rounded.
+    variables = {link: replace(link, dtype=f64) for link in chain if isinstance(link, ir.Variable)}
+    narrow: dict[Value, Value] = {
+        old: Map("cast", (now,), dtype=f32, axes=old.axes, location=old.location) for old, now in variables.items()
+    }
+    rounded = set(narrow.values())
+
+    def wide(new: Builder, value: Value) -> Value:
+        return ir.inputs(value)[0] if value in rounded else new.cast(value, f64) if value.dtype is f32 else value
+
+    def rule(node: Node, original: Node) -> Sequence[Node] | None:
+        new, first, second = (Builder(node.location) for _ in range(3))
+        after = [narrow[value] for value in ir.results(original) if value in narrow]
+        if isinstance(node, Loop) and isinstance(original, Loop) and after:
+            carries = tuple(
+                Carry(variables[old.inside], wide(new, now.initial), wide(first, now.update), variables[old.result])
+                if old.inside in narrow
+                else now
+                for old, now in zip(original.carries, node.carries, strict=True)
+            )
+            starts = [narrow[old.inside] for old in original.carries if old.inside in narrow]
+            return [*new.nodes, replace(node, carries=carries, body=(*starts, *node.body, *first.nodes)), *after]
+        if isinstance(node, If) and isinstance(original, If) and after:
+            merges = tuple(
+                ir.Merge(variables[old.result], wide(first, now.then), wide(second, now.otherwise))
+                if old.result in narrow
+                else now
+                for old, now in zip(original.merges, node.merges, strict=True)
+            )
+            arms = (*node.then, *first.nodes), (*node.otherwise, *second.nodes)
+            return [replace(node, then=arms[0], otherwise=arms[1], merges=merges), *after]
+        if original not in chain:
+            return None
+        if isinstance(node, Dot) and node.addend:
+            total = new.map("add", wide(new, node.addend), new.emit(replace(node, addend=None)).to(f64))
+        else:
+            assert isinstance(node, Map)
+            total = new.emit(replace(node, args=tuple(wide(new, arg) for arg in node.args), dtype=f64))
+        rounded.add(new.emit(Map("cast", (total,), dtype=f32, axes=total.axes, location=node.location)))
+        return new.nodes
+
+    grid = ir.map_blocks(program.grid, lambda body: ir.rewrite_block(body, rule, narrow))
+    return remove_dead_code(hoist_uniform(replace(program, grid=grid)))
+
+
+def _long_chains(loop: Loop) -> Iterator[Value]:
+    """A `range` of scalar adds stays as it is written, as does an accumulator that is rescaled between dots."""
+    is_scalar_loop = not isinstance(loop.over, ir.Tiles) and not ir.nodes_of(loop.body, Reduce, Dot)
+    for found in analysis.carried_sums(loop):
+        is_between_dots = found.fade and any(isinstance(link, Dot) for link in found.links)
+        if not (found.is_regroupable or is_between_dots or (is_scalar_loop and not found.carry.inside.axes)):
+            inner = [c.result for each in ir.nodes_of((loop,), Loop) for c in each.carries if c.inside in found.links]
+            yield from (link for link in (*found.links, *inner) if isinstance(link, Value))

@@ -7,73 +7,25 @@ from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Atomic, Block, Carry, If, Load, Loop, Map, Node, Range, Store, Value
+from tilewheel.passes.lockstep import Lockstep
 from tilewheel.passes.simplify import remove_dead_code
 
 _REDUCTIONS = {row.combine: row.name for row in ir.REDUCTIONS.values() if row.result is None}
 
 
-def predicated(block: Block) -> tuple[Block, dict[Value, Value]] | None:
-    """The block with no branches, and what stands for its values. None if it has loops or uses what atomics give.
-
-    Both arms run. Accesses of the one that is not taken are padded, and their writes go out of range.
-    """
-    users = ir.users(block)
-    for node, around in ir.walk_nested(block):
+def _without_branches(loop: Loop) -> Loop | None:
+    """None if it has inner loops, or uses what atomics give."""
+    users = ir.users(loop.body)
+    for node, around in ir.walk_nested(loop.body):
         is_write = isinstance(node, Store) or (isinstance(node, Atomic) and not users[node])
         if not (isinstance(node, If | ir.Const | ir.Index | Map | Load | ir.Reduce) or is_write):
             return None
         if around and isinstance(node, Store | Atomic) and not (node.indices or node.memory.mode.adds):
             return None
-
-    def rule(branch: Node, _: Node) -> Sequence[Node] | None:
-        if not isinstance(branch, If):
-            return None
-        new = ir.Builder(branch.location)
-        for arm, condition in ((branch.then, branch.condition), (branch.otherwise, ~branch.condition)):
-            for node in arm:
-                new.emit(_guarded(new, node, condition) if isinstance(node, Store | Atomic) else node)
-        for merge in branch.merges:
-            merges[new.copy(new.map("where", branch.condition, merge.then, merge.otherwise))] = merge.result
-        return new.nodes
-
-    merges: dict[Value, Value] = {}
-    flat = ir.rewrite_block(block, rule)
-    copies: dict[Value, Value] = {}
-    nodes = []
-    for node in flat:
-        nodes.append(copy := ir.substitute(node, copies))
-        if isinstance(node, Value) and isinstance(copy, Value):
-            copies[node] = copies[merges.get(node, node)] = copy
-    return tuple(nodes), copies
-
-
-def _guarded(new: ir.Builder, node: Store | Atomic, condition: ir.Term) -> Node:
-    if isinstance(node, Store) and not node.indices:
-        return replace(node, value=new.map("where", condition, node.value, 0))
-    if isinstance(node, Atomic) and isinstance(node.memory, ir.Shared) and node.op == "add" and node.dtype.is_integer:
-        # Adding 0 there costs less than a branch.
-        return replace(node, args=(new.map("where", condition, node.args[0], 0),), padded=True)
-    first, *others = node.indices
-    return replace(node, indices=(new.map("where", condition, first, -1), *others), padded=True)
-
-
-class _Lanes:
-    """Copies the nodes of a block without regions, with a new axis on all that depends on a counter."""
-
-    def __init__(self, counter: Value, order: int) -> None:
-        self.axis = ir.Axis(counter.name, order)
-        self.new = ir.Builder(counter.location)
-        self.wide = {counter: self.new.index(self.axis)}
-
-    def add(self, node: Node) -> None:
-        copy = ir.substitute(node, self.wide)
-        if isinstance(node, Value) and isinstance(copy, Value) and copy is not node:
-            more = (self.axis,) if self.axis in ir.union_axes(ir.inputs(copy)) else ()
-            copy = self.wide[node] = replace(copy, axes=ir.ordered((*copy.axes, *more)))
-        self.new.emit(copy)
-
-    def spread(self, value: Value) -> Value:
-        return self.new.broadcast(self.wide.get(value, value), (self.axis,))
+    flat = Lockstep(loop.body, loop.location)
+    flat.block(loop.body)
+    carries = tuple(replace(carry, update=flat.of(carry.update)) for carry in loop.carries)
+    return replace(loop, body=tuple(flat.new.nodes), carries=carries)
 
 
 def _next_order(program: ir.Program) -> int:
@@ -107,15 +59,15 @@ def tile_strided_loops(program: ir.Program) -> ir.Program:
     # It replaces no value, so the nodes that it has not yet reached stay as they are.
     def rule(_: Node, original: Node) -> Sequence[Node] | None:
         match original:
-            case Loop(ir.Threads() as threads, _, (*before, Loop(Range() as level, (), body))):
-                base, flat = base_of(level.start, threads), predicated(body)
+            case Loop(ir.Threads() as threads, _, (*before, Loop(Range() as level, ()) as inner)):
+                base, flat = base_of(level.start, threads), _without_branches(inner)
                 is_dense = ir.constant(level.step) == threads.count and all(map(analysis.is_pure, before))
-                if base and is_dense and flat and only_counts(flat[0], level.counter):
-                    lanes = _Lanes(level.counter, -1)
-                    for node in flat[0]:
-                        lanes.add(node)
+                if base and is_dense and flat and only_counts(flat.body, level.counter):
+                    axis = ir.Axis(level.counter.name, -1)
+                    lanes = Lockstep(flat.body, inner.location, (level.counter, axis))
+                    lanes.block(flat.body)
                     is_tile = isinstance(stop := level.stop, ir.Index) and (stop.axis, stop.part) == (base.axis, "stop")
-                    tiles = ir.Tiles(lanes.axis, base, stop, base.axis if is_tile else None)
+                    tiles = ir.Tiles(axis, base, stop, base.axis if is_tile else None)
                     loop = Loop(tiles, (), tuple(lanes.new.nodes), location=original.location)
                     return [*(node for node in before if node is not level.start), loop]
         return None
@@ -143,20 +95,17 @@ def vectorize_loops(program: ir.Program, is_wanted: Callable[[Loop], bool]) -> i
 
 
 def _as_tiles(program: ir.Program, loop: Loop, order: int) -> Loop | None:
-    level, flat = loop.over, predicated(loop.body)
+    level, flat = loop.over, _without_branches(loop)
     if not (isinstance(level, Range) and ir.constant(level.step) == 1 and level.counter.dtype is ir.i32 and flat):
         return None
-    body, copies = flat
-    loop = replace(
-        loop, body=body, carries=tuple(replace(c, update=copies.get(c.update, c.update)) for c in loop.carries)
-    )
+    loop, body, axis = flat, flat.body, ir.Axis(level.counter.name, order)
     kinds, dependence = analysis.classify_carries(loop), analysis.Dependence(body)
     ops = {
         carry: kind.op for carry, kind in kinds.items() if isinstance(kind, analysis.Fold) and kind.op in _REDUCTIONS
     }
     if len(ops) < len(kinds) or not _has_steps_apart(program, body, level.counter):
         return None
-    lanes, users = _Lanes(level.counter, order), ir.users([loop])
+    lanes, users = Lockstep(body, loop.location, (level.counter, axis)), ir.users([loop])
     new, updates = lanes.new, {}
     # Each step starts from the identity, so that its update is its own term.
     for carry, op in ops.items():
@@ -168,18 +117,20 @@ def _as_tiles(program: ir.Program, loop: Loop, order: int) -> Loop | None:
         if not (is_hidden and is_plain and carry.update in body) or (len(users[carry.update]) > 1 and op != "add"):
             return None
         inside = carry.inside
-        lanes.wide[inside] = new.const(ir.REDUCTIONS[_REDUCTIONS[op]].identity(inside.dtype), inside.dtype, inside.axes)
+        lanes.copies[inside] = new.const(
+            ir.REDUCTIONS[_REDUCTIONS[op]].identity(inside.dtype), inside.dtype, inside.axes
+        )
     ends: Mapping[Node, Carry] = {carry.update: carry for carry in ops}
     for node in body:
-        lanes.add(node)
+        lanes.block([node])
         if ended := ends.get(node):
-            terms, inside = lanes.spread(ended.update), ended.inside
-            updates[ended] = new.map(ops[ended], inside, new.reduce(_REDUCTIONS[ops[ended]], terms, lanes.axis))
+            terms, inside = lanes.spread(lanes.of(ended.update)), ended.inside
+            updates[ended] = new.map(ops[ended], inside, new.reduce(_REDUCTIONS[ops[ended]], terms, axis))
             if len(users[ended.update]) > 1:
-                sums = ir.Scan(terms, lanes.axis, dtype=terms.dtype, axes=terms.axes, location=node.location)
-                lanes.wide[ended.update] = new.value(inside + new.emit(sums))
+                sums = ir.Scan(terms, axis, dtype=terms.dtype, axes=terms.axes, location=node.location)
+                lanes.copies[ended.update] = new.value(inside + new.emit(sums))
     carries = tuple(replace(carry, update=updates[carry]) for carry in loop.carries)
-    return Loop(ir.Tiles(lanes.axis, level.start, level.stop), carries, tuple(new.nodes), location=loop.location)
+    return Loop(ir.Tiles(axis, level.start, level.stop), carries, tuple(new.nodes), location=loop.location)
 
 
 def _has_steps_apart(program: ir.Program, body: Block, counter: Value) -> bool:

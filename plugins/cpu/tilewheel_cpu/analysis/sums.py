@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewheel import analysis, ir, passes
+from tilewheel import analysis, ir
 from tilewheel.ir import Carry, Value
 
 MOST_TERMS = 128
@@ -28,10 +28,10 @@ def find_long_sums(program: ir.Program) -> dict[Carry, LongSum]:
     owners: dict[analysis.Source, Carry] = {}
     for loop in ir.nodes_of(program, ir.Loop):
         own = [node for node, around in ir.walk_nested(loop.body) if all(isinstance(r, ir.If) for r in around)]
-        for carry, chain in passes.find_tile_sums(loop).items():
+        for carry, chain in ((each.carry, each.links) for each in analysis.carried_sums(loop) if each.is_regroupable):
             adds = (n for n in own if isinstance(n, ir.Dot) or (isinstance(n, ir.Map) and n.op in ("add", "sub")))
             found[carry] = LongSum(tuple(node for node in adds if node in chain), owners.get(carry.initial))
-            owners |= {link: carry for link in chain if link is not carry.result}
+            owners |= dict.fromkeys(chain, carry)
     return found
 
 
