@@ -27,7 +27,8 @@ _NARROW_TOLERANCE = 2e-2
 _UNEQUAL_SHARE = 2e-3
 """Of integers that come from floats, which a tie or a rounding may decide."""
 _CACHE_BYTES = 256 << 20
-_SECONDS = 0.05
+_TURNS, _SECONDS, _LONG_TURN = 3, 0.03, 0.1
+_TRIES, _MOST_WAITING = 4, 0.25
 _PAUSE = 0.03
 """Between contestants, until the idle threads of the last one have stopped spinning."""
 
@@ -105,7 +106,7 @@ def measure(seed: int, settings: Settings, is_timed: bool = True) -> Row:
     if is_timed:
         time_of = _on_cpu if settings.device == "cpu" else _on_gpu
         with _undisturbed():
-            turns = [{name: time_of(call) for name, call in (ours | peers).items()} for _ in range(2)]
+            turns = [{name: time_of(call) for name, call in (ours | peers).items()} for _ in range(_TURNS)]
         row.ours, row.peers = ({name: min(turn[name] for turn in turns) for name in each} for each in (ours, peers))
     return row
 
@@ -167,13 +168,23 @@ def _undisturbed() -> Iterator[None]:
 
 
 def _on_cpu(call: Call) -> float:
-    time.sleep(_PAUSE)
-    times: list[float] = []
-    until = time.perf_counter() + _SECONDS
-    while (start := time.perf_counter()) < until or len(times) < 3:
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    """A turn is taken again if other processes kept its threads waiting for a core."""
+    medians = []
+    for _ in range(_TRIES):
+        time.sleep(_PAUSE)
+        times: list[float] = []
+        waited, until = _seconds_waited(), time.perf_counter() + _SECONDS
+        while (start := time.perf_counter()) < until or (len(times) < 3 and sum(times) < _LONG_TURN):
+            call()
+            times.append(time.perf_counter() - start)
+        medians.append(statistics.median(times))
+        if _seconds_waited() - waited < _MOST_WAITING * sum(times):
+            break
+    return min(medians)
+
+
+def _seconds_waited() -> float:
+    return sum(int(path.read_text().split()[1]) for path in Path("/proc/self/task").glob("*/schedstat")) / 1e9
 
 
 def _on_gpu(call: Call) -> float:

@@ -12,13 +12,20 @@ from tilewheel.passes.compensate import (
     most_steps,
     rounding_residue,
 )
-from tilewheel.passes.expand import dot_as_sum, expand_operations, expand_scaled_dots, place_of_extreme
-from tilewheel.passes.hoist import hoist_dot_scales, hoist_dot_sides, invariant_nodes, load_early
+from tilewheel.passes.expand import (
+    dot_as_sum,
+    expand_arg_reductions,
+    expand_operations,
+    expand_scaled_dots,
+    place_of_extreme,
+)
+from tilewheel.passes.hoist import hoist_dot_scales, hoist_dot_sides, hoist_invariants, invariant_nodes, load_early
 from tilewheel.passes.lift import lift_loop
 from tilewheel.passes.limbs import split_wide_integers
 from tilewheel.passes.powers import refine_powers
 from tilewheel.passes.privatise import privatise_scatter
 from tilewheel.passes.runner import observing, run_passes
+from tilewheel.passes.scalarize import as_range, unroll_axis
 from tilewheel.passes.simplify import hoist_uniform, remove_dead_code, simplify
 from tilewheel.passes.sink import sink_adds
 from tilewheel.passes.stream import longest_held, stream_axes, tile_shapes, unbounded_axes
@@ -31,15 +38,18 @@ from tilewheel.passes.widen import predicate_range, widen_range
 __all__ = [
     "PLAIN_ADDS",
     "add_exactly",
+    "as_range",
     "carry_sums_in_f64",
     "compensate_carries",
     "compensate_running_sums",
     "dot_as_sum",
+    "expand_arg_reductions",
     "expand_operations",
     "expand_scaled_dots",
     "has_few_steps",
     "hoist_dot_scales",
     "hoist_dot_sides",
+    "hoist_invariants",
     "hoist_uniform",
     "invariant_nodes",
     "lift_loop",
@@ -65,6 +75,7 @@ __all__ = [
     "tile_strided_loops",
     "total_as_take",
     "unbounded_axes",
+    "unroll_axis",
     "unroll_short_loops",
     "vectorize_loops",
     "widen_range",

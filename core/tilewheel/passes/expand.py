@@ -89,3 +89,15 @@ def place_of_extreme(new: Builder, node: Reduce) -> Value:
     nowhere = ir.MAX_EXTENT
     first = new.reduce("min", call("where", is_found, new.index(axis), nowhere), axis, name="first")
     return new.map("where", call("eq", first, nowhere), -1, first, name=node.name)
+
+
+def expand_arg_reductions(program: ir.Program) -> ir.Program:
+    """Writes `argmax` and `argmin` as two plain reductions."""
+
+    def rule(node: Node, _: Node) -> Sequence[Node] | None:
+        if not (isinstance(node, ir.Reduce) and node.op in ("argmax", "argmin")):
+            return None
+        new = ir.Builder(node.location)
+        return new.giving(place_of_extreme(new, node))
+
+    return ir.rewrite(program, rule)

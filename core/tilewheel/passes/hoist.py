@@ -27,6 +27,18 @@ def invariant_nodes(region: ir.Loop | ir.If, block: ir.Block) -> ir.Block:
     return _movable(block, {*ir.bound_inside(region), *axes})
 
 
+def hoist_invariants(program: ir.Program) -> ir.Program:
+    """From the loops that carry tiles and have no dots. A C compiler cannot tell that an operand stays as it is."""
+
+    def rule(loop: Node, _: Node) -> Sequence[Node] | None:
+        if not (isinstance(loop, ir.Loop) and any(c.inside.axes for c in loop.carries)) or ir.nodes_of([loop], Dot):
+            return None
+        moved = invariant_nodes(loop, loop.body)
+        return [*moved, replace(loop, body=tuple(node for node in loop.body if node not in moved))]
+
+    return ir.rewrite(program, rule)
+
+
 def hoist_dot_sides(program: ir.Program) -> ir.Program:
     """Moves a dot's side out of a loop in which it does not change, so that it is staged once."""
 

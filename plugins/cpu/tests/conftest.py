@@ -48,5 +48,15 @@ def target(request):
 
 
 @pytest.fixture
+def agree(target, between_guard_pages):
+    def check(function, *arguments):
+        expected = tw.interpret(function)(*(np.copy(each) if np.ndim(each) else each for each in arguments))
+        got = tw.compile(function, target)(*(between_guard_pages(each, True) for each in arguments))
+        np.testing.assert_equal(got, expected)
+
+    return check
+
+
+@pytest.fixture
 def avx512():
     return require("cpu:avx512")

@@ -38,16 +38,6 @@ def printed(function, **variant):
     return "".join(each.source for each in tw.printed_kernels(function, "cpu", **variant))
 
 
-@pytest.fixture
-def agree(target, between_guard_pages):
-    def check(function, *arguments):
-        expected = tw.interpret(function)(*(np.copy(each) if np.ndim(each) else each for each in arguments))
-        got = tw.compile(function, target)(*(between_guard_pages(each, True) for each in arguments))
-        np.testing.assert_equal(got, expected)
-
-    return check
-
-
 @kernel
 def collatz(start: i32[N], steps: Out[i32[N]], peaks: Out[i32[N]], long_ones: Accumulate[i32[3]]):
     for n in grid(range(N)):

@@ -106,7 +106,9 @@ class _Model:
             dot for dot in dots if set(dot.left.axes) - set(dot.right.axes) and set(dot.right.axes) - set(dot.left.axes)
         ]
         self.loads = [node for node in self.nodes if isinstance(node, ir.Load | ir.Store) and node.indices]
-        self.dense = _dense_axes(self.loads)
+        # What is loaded ahead of a row counts as it would inside a loop.
+        sources = analysis.Dependence(chain.program).of(value for node in self.nodes for value in ir.inputs(node))
+        self.dense = _dense_axes([*self.loads, *(each for each in sources if isinstance(each, ir.Load))])
         self.own = {chain.axis, *(each.axis for n in chain.work for each in ir.levels(n) if isinstance(each, ir.Tiles))}
 
     def number(self, number: int) -> Value:

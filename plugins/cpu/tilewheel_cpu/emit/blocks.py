@@ -13,6 +13,7 @@ from tilewheel_cpu.emit.nests import print_nest
 from tilewheel_cpu.emit.permutations import print_sort, print_take
 from tilewheel_cpu.emit.prefetching import Fetches, print_fetches
 from tilewheel_cpu.emit.scalars import Position
+from tilewheel_cpu.emit.segments import has_lean_version, lean_version
 from tilewheel_cpu.emit.spellings import value_type
 from tilewheel_cpu.emit.strips import print_strip_loop
 from tilewheel_cpu.schedule.borrowing import Borrowing
@@ -103,12 +104,20 @@ class Blocks:
         self._around = [] if isinstance(loop.over, ir.While) else [*outside, loop.over]
         long = {carry: code.plan.buffers[carry.inside].axes for carry in loop.carries if carry in code.plan.long_sums}
         code.sums |= {carry: sums.start_sum(code, [*map(code.size, axes)]) for carry, axes in long.items()}
-        with self._dots.around(loop), repeat(code, loop.over):
+
+        def print_step() -> None:
             self.print_arm(loop)
             self._update_carries(loop)
             for carry, axes in long.items():
                 terms = sums.terms_of_a_step(code, carry, [*self._dots.collected])
                 code.line(f"count_terms(&{code.sums[carry]}, {terms}, {sums.part_of_tile(code, carry.inside, axes)});")
+
+        if has_lean_version(code, loop):
+            with lean_version(code, loop), repeat(code, loop.over):
+                print_step()
+            code.line("else")
+        with self._dots.around(loop), repeat(code, loop.over):
+            print_step()
             code.poll(loop)
         for carry, axes in long.items():
             sums.pass_on(code, carry, f"finish_sum(&{code.sums[carry]}, {sums.part_of_tile(code, carry.inside, axes)})")

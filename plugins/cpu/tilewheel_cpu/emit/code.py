@@ -26,11 +26,14 @@ class Code:
             if isinstance(level, ir.Tiles | ir.Range)
         }
         self.shapes = {nest.axes for nest in plan.nests}
+        self.loaded = analysis.data_dependent(plan.program)
         self.lines: list[str] = []
         self.scratch: dict[str, tuple[bool, str, str]] = {}
         """Whether it is rare, the type and the size in bytes of each array in a thread's scratch."""
         self.per_lane: set[Value] = set()
         """Scalars that are arrays, with an element for each thread of a subgroup."""
+        self.in_range: set[tuple[Value, Value]] = set()
+        """Indices that a test around the current line has found to be below these extents."""
         self.sums: dict[ir.Carry, str] = {}
         """The names of the `long_sum`s of carries."""
         self.borrowed: dict[Buffer, tuple[str, str]] = {}

@@ -15,7 +15,7 @@ from tilewheel_cpu.emit import spellings
 from tilewheel_cpu.emit.code import Code, bare
 from tilewheel_cpu.emit.folds import print_fold
 from tilewheel_cpu.emit.lines import list_lines
-from tilewheel_cpu.emit.prefetching import Fetches, bypasses_cache
+from tilewheel_cpu.emit.prefetching import Fetches, bypasses_cache, print_row_fetch
 from tilewheel_cpu.emit.scalars import Position
 from tilewheel_cpu.emit.spellings import identity, memory_type, operation, to_memory, value_type
 from tilewheel_cpu.emit.strips import print_strip_reductions
@@ -186,6 +186,7 @@ class _Row(Vectors):
             rows = code.size(band.rows) if isinstance(band.rows, ir.Axis) else code.scalar(band.rows.stop)
             room = f"band_room({band.condition(code.plan.program)}, {rows}, {room})"
         spare = code.reserve(name, memory_type(access.memory.dtype), [room])
+        print_row_fetch(self.position, access, self.axis)
         return self.position.line(access, self.axis, band=band), spare
 
     def expression(self, node: Value) -> str:

@@ -15,8 +15,9 @@ from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Value
 
 from tilewheel_cpu.analysis.accesses import density, direct_form, index_inputs, loop_axes, record_length
-from tilewheel_cpu.analysis.costs import cost_of
+from tilewheel_cpu.analysis.costs import L2, cost_of
 from tilewheel_cpu.emit.code import Code
+from tilewheel_cpu.emit.scalars import Position
 from tilewheel_cpu.schedule.fusion import Nest, Step
 from tilewheel_cpu.schedule.planning import Plan
 from tilewheel_cpu.schedule.strips import StripLoop
@@ -51,6 +52,21 @@ def print_fetches(code: Code, steps: Sequence[Step], around: Sequence[Level]) ->
             if streams := _streams(code.plan, nests, steps[place:], around):
                 found |= _share_out(code, nests, _print_aheads(code, streams, around))
         yield found.get(step)
+
+
+def print_row_fetch(position: Position, access: Stream, axis: Axis) -> None:
+    """For `x[index[k], :]` in a loop over `k`, fetches a later step's row, which the hardware cannot foresee."""
+    code, memory = position.code, access.memory
+    for place, index in enumerate(access.indices[:-1]):
+        match analysis.without_exact_casts(index):
+            case ir.Load(table, [step]) if isinstance(step, ir.Index) or step in code.levels:
+                later, cell = f"{position.index(step)} + ROWS_AHEAD", code.names.of(table)
+                row = f"{cell}[({later}) * {code.stride(table, 0)}] * {code.stride(memory, place)}"
+                offset = f"{row} + {position.locate(access, [place], [axis])[1]}"
+                name, size = code.names.of(memory), " * ".join(map(code.scalar, memory.extents))
+                tests = f"sizeof *{name} * {size} > {L2} && is_below({later}, {code.scalar(table.extents[0])})"
+                if table.mode is ir.Mode.IN and isinstance(memory, ir.GlobalOperand) and density(access, axis) == 1:
+                    code.line(f"if ({tests}) prefetch_start({name}, {offset}, {code.count(axis)}, sizeof *{name});")
 
 
 def _passes(plan: Plan, steps: Sequence[Step]) -> dict[tuple[Axis, ...], list[Nest]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tilewheel import analysis, ir
+from tilewheel import ir
 
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.estimates import Estimates, operand_bytes
@@ -88,7 +88,7 @@ def _print_copy(code: Code, operand: ir.Memory, data: str, strides: list[str]) -
     is_copy, name, cells = code.is_copy(operand), f"{code.names.of(operand)}copy", _cells(code, operand)
     c_type = memory_type(operand.dtype)
     code.line(f"const bool {is_copy} = is_worth_a_copy(job, {cells}, stop - first);")
-    code.line(f"{c_type}* const {name} = take(&scratch, 2 * sizeof({c_type}) * MOST_COPIED_CELLS);")
+    code.line(f"{c_type}* const {name} = take(&scratch, room_for_a_copy(job, {cells}, sizeof({c_type})));")
     code.line(f"if ({is_copy}) __builtin_memset({name}, 0, sizeof({c_type}) * {cells});")
     if operand in code.plan.compensated:
         with code.block(f"if ({is_copy} && {code.lost(operand)})"):
@@ -106,7 +106,8 @@ def _print_adding_copies(code: Code) -> None:
             lost = f"job->sums[{code.plan.compensated.index(operand)}].distance" if is_compensated else 0
             is_by_row = operand in code.plan.sharing.locked_by_row
             lock = f"tw_cpu_row_lock(job, row * call->operands[{number}].strides[0])" if is_by_row else "&job->lock"
-            arguments = f"job, call->operands[{number}], {rank}, {lock}, {lost}"
+            is_atomic = int(operand in code.plan.sharing.atomic)
+            arguments = f"job, call->operands[{number}], {rank}, {lock}, {is_atomic}, {lost}"
             arguments += f", {code.names.of(operand)}, {rows}, {columns}"
             code.line(f"if ({code.is_copy(operand)}) ADD_COPY({memory_type(operand.dtype)}, {arguments})")
 
@@ -182,8 +183,7 @@ def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
     else:
         code.line(f"job.instances = tw_cpu_share(levels, {count}, job.threads);")
     code.line(f"job.operand_bytes = {estimates.operand_bytes()};")
-    filled = [each.mode is ir.Mode.OUT and analysis.is_covered(program, each) for each in program.operands[:64]]
-    code.line(f"job.filled = {sum(bit << number for number, bit in enumerate(filled)):#x};")
+    code.line(f"job.filled = {sum(bit << number for number, bit in enumerate(code.plan.filled[:64])):#x};")
     if sharing.locked_by_row:
         code.line("char row_locks[ROW_LOCKS] = {0};")
         code.line("job.row_locks = row_locks;")
@@ -199,5 +199,7 @@ def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
         code.line(f"job.scratch_bytes += whole_lines({size});")
     for operand in program.operands:
         if operand in sharing.privatised:
-            code.line(f"job.scratch_bytes += 2 * sizeof({memory_type(operand.dtype)}) * MOST_COPIED_CELLS;")
+            cells = _cells(code, operand)
+            code.line(f"job.scratch_bytes += whole_lines(room_for_a_copy(&job, {cells}, {operand.dtype.bytes}));")
+            code.line(f"make_pieces_worth_a_copy(&job, {cells});")
     code.line("return tw_cpu_run(&job);")

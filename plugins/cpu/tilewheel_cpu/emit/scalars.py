@@ -85,6 +85,8 @@ class Position:
 
     def _is_in_range(self, index: Value, extent: Value) -> bool:
         number, limit = ir.constant(index), ir.constant(extent)
+        if (index, extent) in self.code.in_range:
+            return True
         if number is not None and limit is not None:
             return 0 <= number < limit
         variable = index.axis if isinstance(index, ir.Index) and index.part == "lanes" else index

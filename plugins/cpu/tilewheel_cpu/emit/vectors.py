@@ -101,6 +101,14 @@ class Vectors:
             return None
         return f"are_neighbours({indices[last]}, {inside}, {self.code.stride(access.memory, last)})"
 
+    def _are_in_a_window(self, load: ir.Load, inside: str, indices: dict[int, str]) -> str | None:
+        """The test for cells that one vector holds. Only a computed index is at all likely to pass it."""
+        code, last = self.code, len(load.indices) - 1
+        if [*indices] != [last] or load.dtype.bits != 32 or load.indices[last] in code.loaded:
+            return None
+        row = f"{code.scalar(load.memory.extents[last])}, {code.stride(load.memory, last)}"
+        return f"are_in_a_window({indices[last]}, {inside}, {row})"
+
     def _gather(self, load: ir.Load) -> str:
         c_type, (start, tests, indices) = memory_type(load.dtype), self._locate(load)
         inside, name = self.named("inside", "vi32", tests), self.code.names.fresh(load.memory.name)
@@ -124,8 +132,9 @@ class Vectors:
         self.body.append(f"v{c_type} {name};")
         if is_run := self._are_neighbours(load, inside, indices):
             self.body.append(f"if (LIKELY({is_run})) {name} = load_{c_type}({start} + {indices[max(indices)]}[0], W);")
-            lines = ["else {", *(f"  {line}" for line in lines), "}"]
-        self.body += lines
+        elif is_run := self._are_in_a_window(load, inside, indices):
+            self.body.append(f"if ({is_run}) {name} = (v{c_type})pick_from_window({start}, {indices[max(indices)]});")
+        self.body += ["else {", *(f"  {line}" for line in lines), "}"] if is_run else lines
         return name
 
     def _fetch_next_row(self, load: ir.Load, start: str, indices: dict[int, str]) -> None:

@@ -26,19 +26,33 @@
   })
 
 // Clearing a copy of an operand and adding it up must take much less than the instances that add to it.
-enum { MOST_COPIED_CELLS = 1 << 15 };
+enum { MOST_COPIED_CELLS = 1 << 20, CYCLES_FOR_A_CELL = 4 };
 INLINE bool is_worth_a_copy(const tw_cpu_job* job, i64 cells, i64 instances) {
-  return cells <= MOST_COPIED_CELLS && 16.0 * cells * job->instances <= job->cycles * instances;
+  return cells <= MOST_COPIED_CELLS && 1.0 * CYCLES_FOR_A_CELL * cells * job->instances <= job->cycles * instances;
+}
+
+// For a copy, and for what its roundings lose.
+INLINE i64 room_for_a_copy(const tw_cpu_job* job, i64 cells, i64 bytes) {
+  return is_worth_a_copy(job, cells, job->instances) ? 2 * cells * bytes : 0;
+}
+
+// Has threads take so many instances at a time that a copy costs little beside them, if each thread has enough.
+INLINE void make_pieces_worth_a_copy(tw_cpu_job* job, i64 cells) {
+  if (job->chain > 1 || job->takes_turns || !is_worth_a_copy(job, cells, job->instances / job->threads)) return;
+  i64 pieces = job->threads;
+  while (pieces < job->instances && is_worth_a_copy(job, cells, job->instances / pieces / 16)) pieces *= 2;
+  job->pieces = job->pieces ? minimum_i64(job->pieces, pieces) : pieces;
 }
 
 // Other threads may be adding to the operand itself, under `lock`, which may depend on `row`, or else atomically.
-#define ADD_COPY(T, job, tensor, rank, lock, lost, copy, rows, columns)                            \
+#define ADD_COPY(T, job, tensor, rank, lock, is_atomic, lost, copy, rows, columns)                 \
   for (i64 row = 0; row < (rows); ++row) {                                                         \
     tw_cpu_lock(job, lock);                                                                        \
     for (i64 column = 0; column < (columns); ++column) {                                           \
       const T added = copy[row * (columns) + column];                                              \
       T* const to = (T*)tensor.data + row * tensor.strides[0] + column * tensor.strides[rank - 1]; \
       if (lost) add_compensated((f32*)to, lost, added);                                            \
+      else if (!is_atomic) *to += added;                                                           \
       else if (added != 0) ATOMIC_UPDATE(T, to, old + added);                                      \
     }                                                                                              \
     tw_cpu_unlock(lock);                                                                           \

@@ -76,6 +76,7 @@ INLINE vector read_bytes(const void* from, int64_t count) {
 #if TW_AVX512
   MASKED_LOAD(8, x, from, (UINT64_C(1) << count) - 1);
 #else
+  if (count % 4 == 0) return (vector)load_i32(from, count / 4);
   __builtin_memcpy(&x, from, count);
 #endif
   return x;

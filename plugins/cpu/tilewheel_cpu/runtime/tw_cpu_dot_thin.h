@@ -68,6 +68,32 @@ INLINE void stream_along(tw_cpu_element element, const int height, const thin_ro
   }
 }
 
+// The same for one row and short lines, of which a vector's worth are summed together.
+enum { SHORT_DEPTH = 8 * L * STEPS };
+#define MERGE_ALL(x, step) \
+  if (step < L) UNROLLED(i, L / 2 / step) x[i] = MERGE_SUMS(x[2 * i], x[2 * i + 1], step % L)
+INLINE void stream_short_lines(tw_cpu_element element, const thin_rows* t) {
+  const int64_t last = t->columns - 1, depth = t->depth;
+  for (int64_t j = 0; j <= last; j += L) {
+    const char* from[L];
+    vector sums[L];
+    UNROLLED(c, L) from[c] = element_at(t->lines[smaller(j + c, last)], element, t->start), sums[c] = splat(0);
+#define ADD_SHORT(k, count)                                                                                   \
+  {                                                                                                           \
+    const vector left = read_bytes(t->rows[0] + (u64)(k) / STEPS, pieces(count, STEPS) * sizeof(number));     \
+    UNROLLED(c, L) sums[c] = multiply_add(sums[c], left, read_lanes(element, from[c], k, count));             \
+  }
+    int64_t k = 0;
+    for (; k + L * STEPS <= depth; k += L * STEPS) ADD_SHORT(k, L * STEPS)
+    if (k < depth) ADD_SHORT(k, depth - k)
+    MERGE_ALL(sums, 1);
+    MERGE_ALL(sums, 2);
+    MERGE_ALL(sums, 4);
+    MERGE_ALL(sums, 8);
+    *(vector*)(t->results[0] + j) += sums[0];
+  }
+}
+
 // The right side's lines cross the depth: `steps` of them at a time are scaled and added to the results.
 enum { MOST_STEPS = 4 };
 INLINE void add_lines(tw_cpu_element element, const int height, const int steps, const thin_rows* t, int first, int64_t k) {
@@ -106,6 +132,7 @@ INLINE void stream_across(tw_cpu_element element, const int height, const thin_r
 }
 
 INLINE void stream(tw_cpu_element element, bool along_depth, const thin_rows* t) {
+  if (along_depth && t->count == 1 && t->between_results == 1 && t->depth <= SHORT_DEPTH) return stream_short_lines(element, t);
   if (along_depth) return t->count == 1 ? stream_along(element, 1, t) : stream_along(element, THIN_ROWS, t);
   for (int first = 0; first < t->count; first += THIN_ROWS)
     first + 1 == t->count ? stream_across(element, 1, t, first) : stream_across(element, THIN_ROWS, t, first);

@@ -33,6 +33,15 @@ INLINE i64 lines_to_fetch(const tw_cpu_job* job, i64 row_bytes, i64 gathered) {
 #define PREFETCH_ROW(row, at, lines) \
   for (i64 line = 0; line < (lines); ++line) PREFETCH((const char*)(row), ((at) / W * (lines) + line) * 64)
 
+// Rows at loaded indices are fetched this many indices early. The hardware follows a long row once it has started.
+enum { ROWS_AHEAD = 12, MOST_BYTES_AHEAD = 256 };
+INLINE void prefetch_start(const void* data, i64 offset, i64 count, i64 bytes) {
+  const i64 span = minimum_i64(count * bytes, MOST_BYTES_AHEAD) - 1;
+  PREFETCH((const char*)data, offset * bytes);
+  for (i64 at = 64; at < span; at += 64) PREFETCH((const char*)data, offset * bytes + at);
+  PREFETCH((const char*)data, offset * bytes + span);
+}
+
 // The element to fetch at place `at` of a row, in a pass that covers `length` from `start` on, out of 2^16.
 INLINE i64 part_of(i64 count, i64 at, i64 start, i64 length, i64 reach) {
   return (count * (start * reach >> 16) + at * (length * reach >> 16)) >> 16;

@@ -16,6 +16,20 @@ INLINE bool are_neighbours(vi32 index, vi32 inside, i64 stride) {
   return stride == 1 && lane_bits(inside & (index - LANES == index[0])) == ALL_LANES;
 }
 
+// Whether they lie in the vector that starts at the first lane's cell, as those of an enlarged image do.
+INLINE bool are_in_a_window(vi32 index, vi32 inside, i64 extent, i64 stride) {
+  const bool fits = REGISTER_BYTES == sizeof(vi32) && W > 4 && stride == 1 && index[0] <= extent - W;
+  return fits && lane_bits(inside & are_below(index - index[0], W)) == ALL_LANES;
+}
+
+INLINE vi32 pick_from_window(const void* start, vi32 index) {
+  vi32 cells = load_i32((const i32*)start + index[0], W);
+#if W > 4
+  __asm__("vpermd %0, %1, %0" : "+v"(cells) : "v"(index - index[0]));
+#endif
+  return cells;
+}
+
 // A vector's lanes in memory, from which each is one load.
 #define LANE_ARRAY(T, name, vector) \
   T name[W];                        \

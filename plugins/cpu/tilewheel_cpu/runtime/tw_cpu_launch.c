@@ -146,8 +146,14 @@ bool tw_cpu_must_stop(tw_cpu_job* job) {
 
 static void watch(void* job) { tw_cpu_must_stop(job); }
 
+static int64_t start_of_piece(const tw_cpu_job* job, int64_t piece) {
+  const int64_t longer = job->instances % job->pieces;
+  return job->instances / job->pieces * piece + (piece < longer ? piece : longer);
+}
+
 // Instances that take turns are claimed one at a time, so the one whose turn it is has always started.
 static void run_pieces(tw_cpu_job* job, int64_t first, int64_t stop, char* scratch) {
+  if (job->pieces) return job->run(job, start_of_piece(job, first), start_of_piece(job, stop), scratch);
   if (!job->takes_turns) return job->run(job, first * job->chain, stop * job->chain, scratch);
   while ((first = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < job->instances && !is_stopped(job)) {
     job->run(job, first, first + 1, scratch);
@@ -177,7 +183,8 @@ tw_status tw_cpu_run(tw_cpu_job* job) {
   if (interrupt && ++interrupt->launches % 16 == 0 && tw_cpu_must_stop(job)) return TW_FAILED;
   if (job->instances == 0) return TW_OK;
   job->chain += job->chain == 0;
-  const int64_t pieces = job->takes_turns ? job->threads : job->chain > 1 ? job->instances / job->chain : job->instances;
+  if (job->pieces >= job->instances) job->pieces = 0;
+  const int64_t pieces = job->pieces ? job->pieces : job->takes_turns ? job->threads : job->instances / job->chain;
   const bool is_prepared = (!job->sum_count && job->operand_bytes < 1 << 23) || tw_cpu_prepare_memory(job);
   const bool has_run = is_prepared && pool->run(run_instances, watch, job, pieces, job->threads, job->scratch_bytes);
   for (int i = 0; i < job->sum_count; ++i) free(job->sums[i].block);

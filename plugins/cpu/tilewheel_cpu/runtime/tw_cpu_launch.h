@@ -38,6 +38,7 @@ struct tw_cpu_job {
   double cycles, operand_bytes;  // estimates for the whole launch
   int64_t chain;     // if above 1, runs of this many instances add to the same cells of an Exclusive operand, in order
   bool takes_turns;  // whether those run side by side, and wait for their turn to add
+  int64_t pieces;    // unless 0, the instances are shared out in this many equal runs
   tw_cpu_sum* sums;
   int sum_count;
   uint64_t filled;  // a bit for each operand of which it assigns every cell

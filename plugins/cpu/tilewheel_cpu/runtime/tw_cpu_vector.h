@@ -85,8 +85,25 @@
 #endif
 #define MASKED_PART(bits, x, at, lanes, move) MASKED(bits, x, at, lanes, MASKED_##move)
 #define COPIED_PART(bits, x, at, lanes, move) COPIED_##move(x, at, (lanes) * sizeof *(at))
-#define COPIED_LOAD(x, at, bytes) __builtin_memcpy(&x, at, bytes)
+#define COPIED_LOAD(x, at, bytes)                                          \
+  do {                                                                     \
+    if (sizeof x > 16) __builtin_memcpy(&x, at, bytes);                    \
+    else x = BITCAST(read_words(at, bytes), two_words, __typeof__(x));     \
+  } while (0)
 #define COPIED_STORE(x, at, bytes) __builtin_memcpy(at, &x, bytes)
+#define BITCAST(x, From, To) (((union { From from; To to; }){.from = (x)}).to)
+
+// Up to 15 bytes, and then zeros. A copy through memory would stall the vector load that follows it.
+typedef uint64_t two_words __attribute__((vector_size(16)));
+#define READ_AT(T, at) __extension__({ T word; __builtin_memcpy(&word, at, sizeof word); (uint64_t)word; })
+INLINE two_words read_words(const void* from, int64_t bytes) {
+  const char* const at = from;
+  if (bytes > 8) return (two_words){READ_AT(uint64_t, at), READ_AT(uint64_t, at + bytes - 8) >> 8 * (16 - bytes)};
+  if (bytes >= 4) return (two_words){READ_AT(uint32_t, at) | READ_AT(uint32_t, at + bytes - 4) << 8 * (bytes - 4)};
+  if (bytes >= 2) return (two_words){READ_AT(uint16_t, at) | READ_AT(uint8_t, at + bytes - 1) << 8 * (bytes - 1)};
+  return (two_words){bytes > 0 ? READ_AT(uint8_t, at) : 0};
+}
+
 #if TW_AVX512
 #define PART_8 MASKED_PART
 #define PART_16 MASKED_PART
@@ -203,7 +220,6 @@ typedef uintptr_t pointers __attribute__((vector_size(POINTERS * sizeof(void*)),
 #define POINTER_LANES ((pointers){EACH_LANE_PAIR(LANE_NUMBER, )})
 
 #define CONVERT(x, T) __builtin_convertvector(x, v##T)
-#define BITCAST(x, From, To) (((union { From from; To to; }){.from = (x)}).to)
 
 #if W > 4
 #define DEFINE_WIDEN(T, instruction)                         \

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import itemgetter
 
 from tilewheel import analysis, ir, passes
 from tilewheel.ir import Node, Value
 
 from tilewheel_cpu.analysis.accesses import line_along
-from tilewheel_cpu.analysis.costs import guessed_cycles
 from tilewheel_cpu.schedule.batching import batch_sums
+from tilewheel_cpu.schedule.lanes import choose_loop_forms, unroll_short_axes, widen_ranges
 from tilewheel_cpu.schedule.layout import choose_layout
 from tilewheel_cpu.schedule.products import has_columns, readable
-from tilewheel_cpu.schedule.strips import hoist_out_of_pointwise_loops
-
-_IDLE_LANES = 2
-"""How much longer instances are guessed to take for waiting on the slowest of their vector."""
 
 
 def prepare(program: ir.Program) -> ir.Program:
@@ -27,14 +22,17 @@ def prepare(program: ir.Program) -> ir.Program:
             passes.expand_scaled_dots,
             passes.sweep_exponentials,
             passes.unroll_short_loops,
+            passes.tile_strided_loops,
+            choose_loop_forms,
             passes.carry_sums_in_f64,
             widen_ranges,
             find_dots,
             passes.unroll_short_loops,
+            unroll_short_axes,
             batch_sums,
-            expand_arg_reductions,
+            passes.expand_arg_reductions,
             expand_totals,
-            hoist_out_of_pointwise_loops,
+            passes.hoist_invariants,
             copy_carries,
             fit_dots,
         ),
@@ -59,29 +57,6 @@ def find_dots(program: ir.Program) -> ir.Program:
                     new = ir.Builder(node.location)
                     return new.giving(new.dot(left, right, axis))
         return None
-
-    return ir.rewrite(program, rule)
-
-
-def widen_ranges(program: ir.Program) -> ir.Program:
-    """Lets neighbouring instances of a `range` share vectors, or the other side of a dot."""
-    for level in reversed(program.grid.levels if ir.nodes_of(program, ir.Dot) else program.grid.levels[-1:]):
-        program = passes.widen_range(program, level) or _predicated(program, level) or program
-    return program
-
-
-def _predicated(program: ir.Program, level: ir.Tiles | ir.Range) -> ir.Program | None:
-    lanes = passes.predicate_range(program, level)
-    is_faster = lanes and _IDLE_LANES * guessed_cycles(lanes, itemgetter(0)) < guessed_cycles(program, itemgetter(0))
-    return lanes if is_faster else None
-
-
-def expand_arg_reductions(program: ir.Program) -> ir.Program:
-    def rule(node: Node, _: Node) -> Sequence[Node] | None:
-        if not (isinstance(node, ir.Reduce) and node.op in ("argmax", "argmin")):
-            return None
-        new = ir.Builder(node.location)
-        return new.giving(passes.place_of_extreme(new, node))
 
     return ir.rewrite(program, rule)
 

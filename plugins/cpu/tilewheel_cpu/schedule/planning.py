@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tilewheel import ir
+from tilewheel import analysis, ir
 from tilewheel.ir import Node, Value
 
 from tilewheel_cpu.analysis.accesses import loop_axes
 from tilewheel_cpu.analysis.accumulations import Accumulation, find_accumulations
 from tilewheel_cpu.analysis.coalescing import Coalescing, coalesce
 from tilewheel_cpu.analysis.costs import is_mostly_wide
-from tilewheel_cpu.analysis.rounding import find_rounded_products
 from tilewheel_cpu.analysis.sharing import Sharing, find_sharing
 from tilewheel_cpu.analysis.sums import LongSum, find_compensated, find_long_sums
 from tilewheel_cpu.schedule.bands import Band, find_bands
@@ -29,6 +28,8 @@ from tilewheel_cpu.schedule.strips import StripLoop, find_strip_loops, vectors_f
 class Plan:
     program: ir.Program
     coalescing: Coalescing
+    filled: tuple[bool, ...]
+    """For each operand, whether every cell is assigned."""
     layout: Layout
     is_wide: bool
     """Whether a vector has the lanes of one register of 64-bit numbers."""
@@ -60,6 +61,7 @@ class Plan:
 
 
 def make_plan(program: ir.Program) -> Plan:
+    filled = tuple(each.mode is ir.Mode.OUT and analysis.is_covered(program, each) for each in program.operands)
     program, coalescing = coalesce(program)
     program = prepare(program)
     layout, is_wide = choose_layout(program), is_mostly_wide(program)
@@ -82,6 +84,7 @@ def make_plan(program: ir.Program) -> Plan:
     return Plan(
         program=program,
         coalescing=coalescing,
+        filled=filled,
         layout=layout,
         is_wide=is_wide,
         sharing=sharing,
@@ -97,8 +100,14 @@ def make_plan(program: ir.Program) -> Plan:
         running=running,
         long_sums=find_long_sums(program),
         compensated=tuple(dict.fromkeys(find_compensated(program))),
-        rounded=find_rounded_products(program, fusion.recomputed),
+        rounded=_rounded_products(program, fusion),
     )
+
+
+def _rounded_products(program: ir.Program, fusion: Fusion) -> frozenset[Value]:
+    """A value is one number wherever it is used, so these are not fused into sums."""
+    products = (node for node in ir.nodes_of(program, ir.Map) if node.op == "mul" and node.dtype.is_float)
+    return frozenset(analysis.shared_products(program) | {p for p in products if p.name or p in fusion.recomputed})
 
 
 def _running_reductions(program: ir.Program, layout: Layout) -> Iterator[tuple[Value, ir.Carry]]:

@@ -6,9 +6,9 @@ A strip is a few vectors of one row. The loop's steps are then a chain of latenc
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tilewheel import analysis, ir, passes
+from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu.analysis.accesses import (
@@ -58,18 +58,6 @@ def _is_pointwise(loop: ir.Loop) -> bool:
         or (isinstance(node, ir.Reduce) and node.op == "any" and not node.axes and len(node.over) == 1)
         for node in ir.walk([loop])
     )
-
-
-def hoist_out_of_pointwise_loops(program: ir.Program) -> ir.Program:
-    """The C compiler cannot tell that an operand stays as it is."""
-
-    def rule(loop: Node, _: Node) -> Sequence[Node] | None:
-        if not (isinstance(loop, ir.Loop) and any(c.inside.axes for c in loop.carries) and _is_pointwise(loop)):
-            return None
-        moved = passes.invariant_nodes(loop, loop.body)
-        return [*moved, replace(loop, body=tuple(node for node in loop.body if node not in moved))]
-
-    return ir.rewrite(program, rule)
 
 
 def find_strip_loops(block: ir.Block, layout: Layout, is_wide: bool) -> Iterator[StripLoop]:

@@ -1,0 +1,43 @@
+"""Prints a second version of a loop between loaded bounds, for when it is short and its operands are dense.
+
+Its steps then test neither their counter nor a stride. They are few instructions each, so more misses overlap.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from tilewheel import ir
+
+from tilewheel_cpu.analysis.accesses import loop_axes
+from tilewheel_cpu.emit.code import Code
+
+_MOST_STEPS = 4096
+
+
+def has_lean_version(code: Code, loop: ir.Loop) -> bool:
+    level = loop.over
+    is_segment = isinstance(level, ir.Range) and ir.constant(level.step) == 1 and level.counter in code.loaded
+    return is_segment and all(not isinstance(n, ir.Region | ir.Dot) and len(loop_axes(n)) < 2 for n in loop.body)
+
+
+@contextlib.contextmanager
+def lean_version(code: Code, loop: ir.Loop) -> Iterator[None]:
+    """Opens the `if` for it."""
+    level, accesses = loop.over, [node for node in ir.accesses(loop.body) if node.indices]
+    assert isinstance(level, ir.Range)
+    start, stop = code.scalar(level.start), code.scalar(level.stop)
+    pairs = (pair for node in accesses for pair in zip(node.indices, node.memory.extents, strict=True))
+    counted = dict.fromkeys(pair for pair in pairs if pair[0] is level.counter)
+    strides = dict.fromkeys(code.stride(node.memory, len(node.indices) - 1) for node in accesses)
+    tests = [f"{start} >= 0", f"(i64){stop} - {start} <= {_MOST_STEPS}", *(f"{stride} == 1" for stride in strides)]
+    tests += [f"{stop} <= {code.scalar(extent)}" for _, extent in counted]
+    tests += [f"{code.count(axis)} < 4 * W" for axis in ir.union_axes(ir.nodes_of(loop.body, ir.Value))]
+    with code.block(f"if ({' && '.join(dict.fromkeys(tests))})"):
+        for stride in strides:
+            code.line(f"const i64 {stride} = 1;")
+        code.in_range.update(counted)
+        yield
+        code.in_range.difference_update(counted)
+        code.line(f"POLL(8 * {code.count_of(level)})")
