@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.drawn.families import FAMILIES
-from benchmarks.drawn.measure import Settings, family_of, measure
+from benchmarks.drawn.measure import Settings, compile_peer, family_of, measure
 from benchmarks.drawn.report import draw_chart, summary
 
 
@@ -23,6 +23,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=len(FAMILIES), help="how many seeds (default: one a family)")
     parser.add_argument("--family", default="", metavar="PATTERN", help="of those seeds, only these families")
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes most of a run")
+    parser.add_argument("--compile-peers", action="store_true", help="only fill torch.compile's cache, for a later run")
     parser.add_argument("--small", action="store_true", help="only check values, at small extents")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile everything before the timing")
     parser.add_argument("--worst", type=int, default=12, help="rows to repeat at the end (default: 12)")
@@ -33,6 +34,10 @@ def main() -> int:
     if not (seeds := [seed for seed in drawn if re.search(arguments.family, family_of(seed))]):
         parser.error(f"no seed draws such a family; they are {', '.join(FAMILIES)}")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    if arguments.compile_peers:
+        for seed in seeds:
+            compile_peer(seed, settings)
+        return 0
     if arguments.jobs > 1:
         # Both compilers keep what they make on disk.
         with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -86,14 +86,25 @@ def prepare(seed: int, settings: Settings, row: Row) -> tuple[dict[str, Call], d
             ours[name] = functools.partial(job.kernel, *arguments)
             _compare(name, ours[name](), expected, arguments)
     peers: dict[str, Call] = {"eager": functools.partial(formula, *arguments)}
-    if settings.compiles_peers and job.compiles:
-        torch.compiler.reset()
-        compiled = functools.partial(torch.compile(formula, dynamic=False), *arguments)
-        # The row shows which peers ran.
-        with contextlib.suppress(torch._dynamo.exc.TorchDynamoException):
-            compiled()
-            peers["torch.compile"] = compiled
-    return ours, peers
+    return ours, peers | (_compiled(formula, arguments) if settings.compiles_peers and job.compiles else {})
+
+
+def compile_peer(seed: int, settings: Settings) -> None:
+    """PyTorch keeps it on disk. Our kernel does not run, so the seed still counts as unseen."""
+    job = FAMILIES[family_of(seed)](draw := Draw(seed, settings.device))
+    if job.compiles:
+        _compiled(_edited(job, draw), job.arguments)
+
+
+def _compiled(formula: Callable[..., object], arguments: Sequence[Any]) -> dict[str, Call]:
+    """Nothing if it fails. The row shows which peers ran."""
+    torch.compiler.reset()
+    compiled = functools.partial(torch.compile(formula, dynamic=False), *arguments)
+    try:
+        compiled()
+    except torch._dynamo.exc.TorchDynamoException:
+        return {}
+    return {"torch.compile": compiled}
 
 
 def measure(seed: int, settings: Settings, is_timed: bool = True) -> Row:
