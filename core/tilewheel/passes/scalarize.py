@@ -44,7 +44,7 @@ def _can_lose(block: ir.Block, axis: Axis) -> bool:
             return ir.REDUCTIONS[node.op].result is None and (node.dtype.bits >= 32 or node.dtype is ir.boolean)
         if isinstance(node, ir.Const | ir.Index | ir.Map | ir.Load | ir.Store | Reduce | Loop | If):
             return not any(isinstance(level, ir.Tiles) and level.parent is axis for level in ir.levels(node))
-        return axis not in ir.union_axes(ir.inputs(node))
+        return axis not in ir.union_axes((*ir.inputs(node), *ir.results(node)))
 
     return all(map(is_simple, ir.walk(block)))
 
