@@ -1,5 +1,6 @@
 """Derived gradients, against central differences in f64."""
 
+from argparse import Namespace
 from dataclasses import replace
 from random import Random
 
@@ -40,6 +41,10 @@ from tilewheel import (
     where,
     zeros,
 )  # fmt: skip
+from tilewheel.analysis import has_unordered_sums
+from tilewheel.build.planning import find_targets, variants_to_build
+from tilewheel.cli import main
+from tilewheel.cli.choosing import read_project
 from tilewheel.frontend import trace
 from tilewheel.language import ELEMENTWISE
 from tilewheel.testing import find_place
@@ -47,6 +52,7 @@ from tilewheel.testing.random_kernels import random_kernel
 
 B, M, N, K, V = dims("B M N K V")
 Rows, D, T = Batch("Rows"), Dim("D", one_of=(8,)), one_of(f64, f32, bf16)
+Head = Dim("Head", one_of=(32,))
 RANDOM = np.random.default_rng(0)
 
 
@@ -163,7 +169,140 @@ def repeated(x: f64[3], y: f64[N], out: Out[f64[N]]):
         out[n] = x[n % 3] * y[n // 2]
 
 
+def attend(scores, values, n, peak, total, acc):
+    higher = maximum(peak, scores.max(n))
+    weights, fade = exp(scores - higher), exp(peak - higher)
+    return higher, total * fade + weights.sum(n), acc * fade + weights @ values
+
+
+def windowed_with(**settings):
+    @kernel(grad=True, **settings)
+    def windowed(
+        q: f64[B, M, Head], k: f64[K, N, Head], v: f64[K, N, Head], sinks: f64[B], heat: f64[()],
+        out: Out[f64[B, M, Head]], reach: i32 = 40,
+    ):  # fmt: skip
+        """Shared keys that outnumber the queries, a window, a learnt temperature, and a sink."""
+        for h, m in grid(range(B), tiles(M)):
+            query, g, scale = tanh(q[h, m, :]), h // (B // K), exp(heat[()] / 8)
+            state = full(0, m, dtype=f64) + sinks[h], full(1, m), zeros(m, Head)
+            for n in tiles(max(m.start + (N - M) - reach, 0), m.stop + (N - M)):
+                is_seen = (n <= m + (N - M)) & (n >= m + (N - M) - reach)
+                state = attend(where(is_seen, query @ k[g, n, :] * scale, -tw.inf), v[g, n, :], n, *state)
+            out[h, m, :] = state[2] * (1 / state[1])
+
+    return windowed
+
+
+@kernel(grad=True)
+def packed(q: f64[M, Head], k: f64[M, Head], v: f64[M, Head], starts: i32[B], out: Out[f64[M, Head]]):
+    for b in grid(range(B - 1)):
+        for m in tiles(starts[b], starts[b + 1]):
+            state = full(f32.min, m), zeros(m), zeros(m, Head)
+            for n in tiles(starts[b], m.stop):
+                state = attend(where(n <= m, q[m, :] @ k[n, :], -tw.inf), v[n, :], n, *state)
+            out[m, :] = where(state[1] > 0, state[2] / state[1], 0)
+
+
+@kernel(grad=True)
+def linear_loss(x: T[M, K], w: T[V, K], labels: i32[M], loss: Out[T[M]]):
+    for m in grid(tiles(M)):
+        peak, total, picked = full(f32.min, m), zeros(m), zeros(m)
+        for v in tiles(V):
+            logits = zeros(m, v)
+            for k in tiles(K):
+                logits += x[m, k] @ w[v, k]
+            higher = maximum(peak, logits.max(v))
+            peak, total = higher, total * exp(peak - higher) + exp(logits - higher).sum(v)
+            picked += where(v == labels[m], logits, 0).sum(v)
+        loss[m] = peak + log(total) - picked
+
+
+@kernel(grad=True)
+def streamed(x: f64[M, N], labels: i32[M], out: Out[f64[M, N]], picked: Out[f64[M]]):
+    for m in grid(tiles(M)):
+        picked[m] = x[m, labels[m]] ** 2
+        peak, total = full(-tw.inf, m), zeros(m)
+        for n in tiles(N):
+            peak = maximum(peak, x[m, n].max(n))
+        for n in tiles(N):
+            total += exp(x[m, n] - peak).sum(n)
+        for n in tiles(N):
+            out[m, n] = exp(x[m, n] - peak) / total
+
+
+@kernel(grad=True)
+def convolved(x: f64[B, M, K], w: f64[3, K, N], out: Out[f64[B, M, N]]):
+    for b, m, n in grid(range(B), tiles(M), tiles(N)):
+        acc = zeros(m, n)
+        for r in range(3):
+            for k in tiles(K):
+                acc += padded(x)[b, m + r - 1, k] @ w[r, k, n]
+        out[b, m, n] = maximum(acc, 0)
+
+
+@kernel(grad=True)
+def iterated(x: f64[N], counts: i32[N], out: Out[f64[N]], sums: Out[f64[N]]):
+    for n in grid(range(N)):
+        y, total, k = x[n] ** 2 + 1, 0.0, 0
+        for _ in range(counts[n]):
+            y += tw.sin(y * x[n]) / 4
+        while y > 0.01:
+            y = y * 0.8 + tanh(x[n] * y) * 0.1
+        while k < counts[n]:
+            total, k = total + tw.cos(x[n] * k), k + 1
+        out[n], sums[n] = y, total
+
+
+@kernel(grad=True)
+def stateful(x: f64[B, N], w: f64[D], out: Out[f64[B, N]]):
+    for b in grid(tiles(B)):
+        state = zeros(b, D)
+        for t in range(N):
+            state = tanh(state * w[:] / 2 + x[b, t])
+            out[b, t] = state.sum(D)
+
+
+@kernel(grad=True)
+def in_place(x: f64[M, N], residual: InOut[f64[M, N]], out: Out[f64[M, N]]):
+    for m in grid(tiles(M)):
+        residual[m, :] *= x[m, :]
+        for n in range(1, N):
+            residual[m, n] += tanh(residual[m, n - 1])
+    for m, n in grid(tiles(M), tiles(N)):
+        residual[m, n] = residual[m, n] ** 2
+        out[m, n] = x[m, n] * residual[m, n]
+
+
+@kernel(grad=True)
+def diffused(heat: InOut[f64[N]], rate: f64[N], steps: i32):
+    after, reach = scratch(f64[N]), 1
+    for step in range(steps):
+        for n in grid(tiles(N)):
+            after[n] = heat[n] + rate[n] * tanh(padded(heat)[n - 1] - heat[n]) / (step + 2)
+        if step % 3:
+            for n in grid(tiles(N)):
+                heat[n] = after[n]
+    while reach < N:
+        total = scratch(Accumulate[f64[()]])
+        for n in grid(tiles(N)):
+            after[n] = heat[n] * tw.cos(padded(heat)[n - reach])
+            total[()] += heat[n].sum()
+        for n in grid(tiles(N)):
+            heat[n] = after[n] + total[()] / N
+        reach *= 2
+
+
 CALLS = {
+    "windowed": (windowed_with(), normal((4, 50, 32), (2, 90, 32), (2, 90, 32), (4,), ())),
+    "deterministic": (windowed_with(deterministic=True), normal((4, 50, 32), (2, 90, 32), (2, 90, 32), (4,), ())),
+    "packed": (packed, [*normal(*[(120, 32)] * 3), np.array([0, 70, 70, 71, 117], "i")]),
+    "linear_loss": (linear_loss, [*normal((35, 5), (4200, 5)), RANDOM.integers(0, 4200, 35, "i")]),
+    "streamed": (streamed, [floats(5, 70), RANDOM.integers(0, 70, 5, "i")]),
+    "convolved": (convolved, normal((2, 35, 5), (3, 5, 37))),
+    "iterated": (iterated, [floats(4), np.array([0, 1, 9, 30], "i")]),
+    "stateful": (stateful, normal((35, 11), (8,))),
+    "in_place": (in_place, normal((35, 5), (35, 5))),
+    "diffused": (diffused, [*normal((9,), (9,)), 7]),
     "repeated": (repeated, normal((3,), (37,))),
     "rms_norm": (rms_norm, normal((2, 19, 5))),
     "weighted": (rms_norm, [floats(37, 5), None, floats(5)]),
@@ -186,17 +325,21 @@ def floating(results):
 
 
 def check(function, arguments):
-    results, pullback = function.vjp(*arguments)
+    def copies(place=None, way=0):
+        return [
+            np.array(each + way if index == place else each) if isinstance(each, np.ndarray) else each
+            for index, each in enumerate(arguments)
+        ]
+
+    results, pullback = function.vjp(*copies())
     weights = [floats(*each.shape) for each in floating(results)]
-    places = [place for place, each in enumerate(arguments) if each is not None and each.dtype.kind == "f"]
+    places = [place for place, each in enumerate(arguments) if getattr(each, "dtype", None) == np.float64]
     for place, gradient in zip(places, [each for each in pullback(*weights) if each is not None], strict=True):
         assert (gradient.shape, gradient.dtype) == (arguments[place].shape, arguments[place].dtype)
         way = floats(*gradient.shape) * 1e-6
-        moved = (
-            [*arguments[:place], np.asarray(arguments[place] + sign * way), *arguments[place + 1 :]] for sign in (1, -1)
-        )
-        up, down = (sum(map(np.vdot, weights, floating(function(*each)))) for each in moved)
-        assert np.vdot(gradient, way) == pytest.approx((up - down) / 2, rel=1e-6, abs=1e-13), place
+        changes = map(np.subtract, *(floating(function(*copies(place, each))) for each in (way, -way)))
+        expected = sum(map(np.vdot, weights, changes)) / 2
+        assert np.vdot(gradient, way) == pytest.approx(expected, rel=1e-6, abs=1e-13), place
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -204,7 +347,10 @@ def test_the_interpreter(name):
     check(tw.interpret(CALLS[name][0]), CALLS[name][1])
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("rms_norm", "shifted", "rearranged")])
+SAMPLE = ("weighted", "empty", "gated", "attention", "packed", "linear_loss", "recurrent", "scattered", "diffused")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.full] * (n not in SAMPLE)) for n in CALLS])
 def test_the_cpu(name):
     check(tw.compile(CALLS[name][0], "cpu:generic"), CALLS[name][1])
 
@@ -238,52 +384,104 @@ def test_narrow_gradients_on_metal(name, dtype, tolerance):
 
 def is_compared(seed):
     """False if the random kernel has no gradient, or the interpreter refuses its forward."""
-    drawn = random_kernel(
-        Random(seed), dtypes=(f32, i32, tw.boolean), without=("threads", "atomics", "NaN", "while"), largest=9
-    )
+    drawn = random_kernel(Random(seed), dtypes=(f32, i32, tw.boolean), without=("threads", "atomics", "NaN"), largest=9)
     source = drawn.source.replace("@kernel", "@kernel(grad=True)").replace("f32", "f64")
     forward, noise = replace(drawn, source=source).load(), np.random.default_rng(seed)
-    kinds = {bool(each.mode) for each in drawn.operands if each.dtype is f32}
-    if "InOut" in source or len(kinds) < 2 or "for _ in range(max(shift" in source:
+    kinds = {each.mode for each in forward.signature.parameters if each.shape is not None and each.dtype is f64}
+    if not (kinds & {ir.Mode.IN, ir.Mode.INOUT} and kinds - {ir.Mode.IN}):
         return False
-    given = {name: value for name, value in drawn.keywords().items() if not name.startswith("out")}
-    names = [each.name[5:] for each in forward.backward.signature.parameters if each.mode is ir.Mode.OUT]
+    allocated = [each.name for each in forward.signature.parameters if each.mode not in (ir.Mode.IN, ir.Mode.INOUT)]
+    given = {name: value for name, value in drawn.keywords().items() if name not in allocated}
+    names = [each.name[5:] for each in forward.derived[1].signature.parameters if each.mode is ir.Mode.OUT]
     # Whole numbers would stand on the kinks of `abs` and `floor`.
     given |= {name: np.asarray(given[name] + noise.uniform(0.1, 0.4, given[name].shape)) for name in names}
     given |= {name: drawn.extents[name] for name in forward.signature.keywords}
     function = tw.interpret(forward, tile=4)
+
+    def copies(**changed):
+        return {name: each.copy() if isinstance(each, np.ndarray) else each for name, each in (given | changed).items()}
+
     try:
-        results, pullback = function.vjp(**given)
+        function(**copies())
     except (IndexError, tw.KernelError):
         return False
-    weights = [np.asarray(noise.normal(size=each.shape) * np.isfinite(each)) for each in floating(results)]
+    try:
+        results, pullback = function.vjp(**copies())
+        weights = [np.asarray(noise.normal(size=each.shape) * np.isfinite(each)) for each in floating(results)]
+        gradients = pullback(*weights)
+    except tw.KernelError as error:
+        assert "whose steps no extent bounds" in error.message or "over 8 extents" in error.message, source
+        return False
     ways = {name: noise.normal(size=given[name].shape) * 1e-6 for name in names}
-    moved = (
-        function(**given | {name: np.asarray(given[name] + sign * ways[name]) for name in names}) for sign in (1, -1)
-    )
+    moved = (function(**copies(**{n: np.asarray(given[n] + sign * ways[n]) for n in names})) for sign in (1, -1))
     up, down = (
         sum(np.vdot(w, np.where(w != 0, x, 0)) for w, x in zip(weights, floating(each), strict=True)) for each in moved
     )
     rounding = 1e-13 * (1 + sum(abs(each[np.isfinite(each)]).sum() for each in floating(results)))
-    try:
-        gradients = pullback(*weights)
-    except tw.KernelError as error:
-        assert "nothing bounds the steps" in error.message
-        return False
     assert sum(map(np.vdot, gradients, ways.values())) == pytest.approx((up - down) / 2, 1e-5, rounding), source
     return True
 
 
-@pytest.mark.parametrize(
-    "start", [0, *(pytest.param(start, marks=pytest.mark.full) for start in range(100, 2400, 100))]
-)
+@pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.full) for start in range(50, 2400, 50))])
 def test_random_kernels(start):
-    assert sum(map(is_compared, range(start, start + 100))) > 20
+    assert sum(map(is_compared, range(start, start + 50))) > 10
 
 
-def test_attention_keeps_nothing_for_each_step():
-    backward = trace(attention.backward, {"T": f32})
-    assert not ir.nodes_of(backward.body, ir.Allocate)
+def derived(kernel, **variant):
+    """The residuals' shapes, the backward's scratch, and its programs."""
+    saving, backward = kernel.derived
+    sequence = trace(backward, variant)
+    saved = saving.signature.parameters[len(kernel.signature.parameters) :] if saving else ()
+    scratches = [step.memory for step in ir.nodes_of(sequence.body, ir.Allocate)]
+    return [each.shape for each in saved], scratches, sequence.programs
+
+
+def adding(program):
+    """How deep in loops each memory is added to."""
+    stores = ((node, around) for node, around in ir.walk_nested(program) if isinstance(node, ir.Store))
+    return {node.memory.name: len(around) - 1 for node, around in stores if node.memory.mode.adds}
+
+
+def test_attention_has_five_dots_a_step_with_its_keys_outermost():
+    saved, scratches, (_, main, _) = derived(attention, T=bf16)
+    (loop,) = ir.nodes_of(main, ir.Loop)
+    assert saved == [(B, M)] * 2 and max(len(each.extents) for each in scratches) == 3
+    assert len(ir.nodes_of(loop.body, ir.Dot)) == 5 and adding(main) == {"grad_q": 1}
+    assert (loop.over.start.axis, loop.over.start.part) == (main.grid.levels[-1].axis, "start")
+
+
+@pytest.mark.parametrize(("name", "dots"), [("windowed", [5]), ("packed", [5]), ("deterministic", [3, 4])])
+def test_other_attentions_are_exchanged_too(name, dots):
+    counts = [len(ir.nodes_of(program, ir.Dot)) for program in derived(CALLS[name][0])[2]]
+    assert sorted(filter(None, counts)) == dots
+    assert has_unordered_sums(trace(CALLS[name][0].derived[1])) == (name != "deterministic")
+
+
+def test_products_have_products_for_gradients():
+    _, _, programs = derived(gated, T=bf16)
+    assert [len(ir.nodes_of(each, ir.Dot)) for each in programs] == [0, 2, 2] and not any(map(adding, programs))
+
+
+def test_a_loss_keeps_only_a_strip_of_its_logits():
+    saved, scratches, programs = derived(linear_loss, T=bf16)
+    assert saved == [(M,)] * 2 and all(V not in each.shape for each in scratches)
+    assert [len(ir.nodes_of(each, ir.Dot)) for each in programs] == [1, 1, 1, 0]
+
+
+def test_rows_take_one_pass_and_write_each_cell_once():
+    assert list(map(adding, derived(rms_norm, T=f32, weight=True, grad_weight=True)[2])) == [{"grad_weight": 0}]
+    for function in (streamed, rope):
+        _, scratches, (program,) = derived(function)
+        assert not scratches and not adding(program)
+    assert not ir.nodes_of(trace(rope.derived[1]).body, ir.Clear)
+
+
+def test_an_input_that_the_backward_does_not_read_is_not_kept():
+    @kernel(grad="x")
+    def scaled(x: f32[N], by: f32[N], out: Out[f32[N]]):
+        out[:] = x[:] * by[:]
+
+    assert [each.name for each in scaled.derived[1].signature.parameters] == ["by", "grad_out", "grad_x"]
 
 
 def test_what_is_cut_or_not_taken_has_no_gradient():
@@ -312,17 +510,63 @@ def test_pytorch_needs_no_plugin():
 
 def test_what_cannot_be_differentiated_is_located():
     @kernel(grad=True)
-    def halved(x: f32[N], out: Out[f32[N]]):
-        for n in grid(range(N)):
-            y = x[n]
-            while y > 1:
-                y /= 2
-            out[n] = y
+    def threaded(x: f32[32], out: Out[f32[32]]):
+        for t in tw.threads(32):
+            out[t] = x[t] * 2
 
-    @kernel(grad=True)
-    def in_place(x: InOut[f32[N]]): ...
+    with pytest.raises(tw.KernelError, match=r"through threads(.|\n)*for t in"):
+        trace(threaded.derived[1])
 
-    with pytest.raises(tw.KernelError, match=r"through `while`(.|\n)*while y > 1"):
-        trace(halved.backward)
-    with pytest.raises(tw.KernelError, match="`x`, which is InOut"):
-        trace(in_place.backward)
+
+def test_mlx_differentiates_a_call_or_refuses():
+    mx = pytest.importorskip("mlx.core")
+    function, (x, weight) = tw.interpret(rms_norm), (each.astype("f") for each in normal((3, 5), (5,)))
+    expected = function.vjp(x, weight=weight)[1](np.ones_like(x))
+    found = mx.grad(lambda x, weight: function(x, weight=weight).sum(), (0, 1))(mx.array(x), mx.array(weight))
+    for each, other in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(each, other)
+    plain = tw.interpret(kernel(rms_norm.function))
+    with pytest.raises(ValueError, match="rms_norm has no gradient for 'x'"):
+        mx.grad(lambda x: plain(x).sum())(mx.array(x))
+    assert mx.grad(lambda by: (plain(mx.array(x)) * by).sum())(mx.array(1.0)).item() == pytest.approx(plain(x).sum())
+    with pytest.raises(ValueError, match="no forward-mode derivative"):
+        mx.jvp(function, [mx.array(x)], [mx.array(x)])
+
+
+PACKAGE = """
+from tilewheel import *
+M, N = dims("M N")
+T = one_of(f16, bf16)
+
+@kernel(grad=True)
+def softmax(x: T[M, N], out: Out[T[M, N]]):
+    for m in grid(tiles(M)):
+        e = exp(x[m, :] - x[m, :].max(N))
+        out[m, :] = e / e.sum(N) + x[m, :].min(N)
+
+@kernel(grad=True)
+def rounded(x: f32[N], out: Out[f32[N]]):
+    out[:] = x[:] + stop_gradient(round(x[:]) - x[:])
+
+@kernel
+def cube_backward(x: f32[N], grad_out: f32[N], grad_x: Out[f32[N]]):
+    grad_x[:] = 3.01 * x[:] ** 2 * grad_out[:]
+
+@kernel(backward=cube_backward)
+def cube(x: f32[N], out: Out[f32[N]]):
+    out[:] = x[:] ** 3
+"""
+
+
+def test_the_command_line_prints_and_checks_gradients(tmp_path, capsys):
+    (tmp_path / "kernels.py").write_text(PACKAGE)
+    settings = 'kernels = ["kernels.py"]\ntargets = ["cpu:generic"]\nvariants.softmax = [{ T = "bf16" }]'
+    (tmp_path / "pyproject.toml").write_text(f'[project]\nname = "layers"\nversion = "1"\n[tool.tilewheel]\n{settings}')
+    assert main(["print", f"{tmp_path}/kernels.py:softmax", "--ir"]) == 0
+    assert "softmax_backward(T=bf16)" in capsys.readouterr().out
+    assert main(["check", str(tmp_path), "-k", "softmax", "-k", "rounded", "-k", "cube"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[1].endswith("match finite differences") and lines[3].endswith("since it cuts a path")
+    assert "the gradient of `x` of cube" in lines[5] and lines[-1] == "2 passed, 1 failed"
+    config, ((name, backward),), _ = read_project(Namespace(project=tmp_path, target=[], kernel=["softmax_backward"]))
+    assert variants_to_build(config, name, backward.signature, find_targets(config)[0][1]) == [{"T": bf16}]

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast, overload
 
 from tilewheel import interpreter, pickling
-from tilewheel.analysis import assigned_operands, in_place_pairs
+from tilewheel.analysis import assigned_operands, has_unordered_sums, in_place_pairs
 from tilewheel.backend import LaunchedArtifact, NativeArtifact, Options, PrintedKernel, Target
 from tilewheel.backend.discovery import Backend, backends, find_backend, find_target
 from tilewheel.call import runtime
-from tilewheel.call.description import describe_signature, describe_steps, native_build, typed_variant
+from tilewheel.call.description import describe_extras, describe_signature, describe_steps, native_build, typed_variant
 from tilewheel.call.runtime.checker import Call
 from tilewheel.call.runtime.dispatch import Dispatcher, LaunchedBuild, NativeBuild, Route
 from tilewheel.call.runtime.steps import Steps
@@ -29,8 +29,9 @@ from tilewheel.compiler.pipeline import prepare_and_lower
 from tilewheel.errors import ConfigError, Error, KernelError, LowerError
 from tilewheel.frontend import Constants, KernelSource, trace
 from tilewheel.frontend.constants import MISSING
+from tilewheel.frontend.trace import derive_signatures
 from tilewheel.ir import Choice, Sequence
-from tilewheel.language import Variant
+from tilewheel.language import Signature, Variant
 
 Build = NativeBuild | LaunchedBuild
 Routes = Callable[[Device | None], Iterable[Route]]
@@ -45,12 +46,12 @@ class Kernel(KernelSource):
     It is compiled again once anything that it reads from Python has changed, such as a helper or a constant.
     """
 
-    _states: tuple[tuple[Constants, runtime.Kernel], ...] = ()
+    _states: tuple[tuple[Traces, runtime.Kernel], ...] = ()
     """What it was compiled with and to, the latest first."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         states = self._states
-        if states and states[0][0].is_current():
+        if states and states[0][0].constants.is_current():
             return states[0][1](*args, **kwargs)
         return self._compiled()(*args, **kwargs)
 
@@ -58,12 +59,51 @@ class Kernel(KernelSource):
         """The results, and a function from a gradient for each float output to a tuple of the inputs' gradients."""
         return self._compiled().vjp(*args, **kwargs)
 
+    @functools.cached_property
+    def derived(self) -> tuple[Kernel | None, Kernel | None]:
+        """The forward that saves residuals, and the backward kernel, as far as it has them. For a build."""
+        return self.derive(Constants())
+
+    def derive(self, constants: Constants) -> tuple[Kernel | None, Kernel | None]:
+        def made(signature: Signature) -> Kernel:
+            derived = Kernel(self.function, {})
+            vars(derived).update(derived_from=self, signature=signature, __name__=signature.name)
+            return derived
+
+        if not self.grad:
+            return None, cast("Kernel | None", self.backward)
+        try:
+            saving, backward = derive_signatures(self, constants)
+        finally:
+            constants.accept_changes()
+        return made(saving) if saving else None, made(backward)
+
+    def _exports(self) -> dict[str, Any]:
+        """For frameworks: what a built module would hold for it, with the constants as they are now."""
+        compiled = self._compiled()
+        traces = next(each for each, own in self._states if own is compiled)
+        family = {each.kernel.__name__: each for each in (traces, *traces.derived) if each}
+        callables = filter(None, (compiled, *(compiled._dispatcher.derived or tuple)()))
+
+        def describe() -> dict[str, Any]:
+            kernels = {name: each.kernel for name, each in family.items()}
+            named = {each: name for name, each in kernels.items()}
+            links = {self.__name__: tuple(named[each.kernel] if each else None for each in traces.derived)}
+            sequences = [(name, sequence) for name, each in family.items() for sequence in each.all()]
+            extras = describe_extras(kernels, sequences, links)
+            return {
+                name: runtime.describe(describe_signature(kernels[name].signature, name), extras[name])
+                for name in kernels
+            }
+
+        return {**dict(zip(family, callables, strict=True)), "__tilewheel__": describe}
+
     def _compiled(self) -> runtime.Kernel:
         states = self._states
-        state = next((each for each in states if each[0].is_current()), None)
+        state = next((each for each in states if each[0].constants.is_current()), None)
         if state is None:
-            constants = Constants()
-            state = constants, compile_for_arguments(Traces(self, constants))
+            traces = Traces(self, Constants())
+            state = traces, compile_for_arguments(traces)
         self._states = (state, *(each for each in states if each is not state))[:_KEPT_STATES]
         return state[1]
 
@@ -82,9 +122,13 @@ def kernel(function: Callable[..., None]) -> Kernel: ...
 @overload
 def kernel(*, backward: Kernel) -> Callable[[Callable[..., None]], Kernel]: ...
 @overload
-def kernel(*, grad: bool | Iterable[str]) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(*, grad: bool | Iterable[str], deterministic: bool = False) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
-    function: Callable[..., None] | None = None, *, backward: Kernel | None = None, grad: bool | Iterable[str] = False
+    function: Callable[..., None] | None = None,
+    *,
+    backward: Kernel | None = None,
+    grad: bool | Iterable[str] = False,
+    deterministic: bool = False,
 ) -> Any:
     """Marks a function as a kernel, and keeps its name, docstring and signature.
 
@@ -92,6 +136,7 @@ def kernel(
         backward: The kernel for its gradients. That reads any of this one's arguments by name and `grad_X` for an
             output X, and writes `grad_X` for an input X.
         grad: In place of `backward`, the inputs for which to derive one. True is every float operand that is read.
+        deterministic: Derive one whose sums keep a fixed order, even where that is slower.
 
     Example:
         @kernel
@@ -111,8 +156,10 @@ def kernel(
         )
     if grad and backward:
         raise KernelError("a kernel has grad= or backward=, and not both", hint="grad= derives the backward kernel")
+    if deterministic and not grad:
+        raise KernelError("deterministic= is for the backward that grad= derives", hint="for a sum, use Exclusive[...]")
     if function is None:
-        return functools.partial(kernel, backward=backward, grad=grad)
+        return functools.partial(kernel, backward=backward, grad=grad, deterministic=deterministic)
     if not isinstance(function, types.FunctionType):
         raise KernelError(f"@kernel takes a function, not {function!r}", hint="put it directly above a `def`")
     frame = inspect.currentframe()
@@ -120,9 +167,7 @@ def kernel(
     made = Kernel(
         function, dict(caller.f_locals) if caller and caller.f_locals is not caller.f_globals else {}, backward
     )
-    if grad:
-        derived = made.backward = Kernel(function, {})
-        derived.derived_from, derived.__name__ = (made, grad), f"{made.__name__}_backward"
+    made.grad, made.is_deterministic = grad, bool(deterministic)
     return made
 
 
@@ -131,40 +176,44 @@ class Traces:
 
     def __init__(self, kernel: Kernel, constants: Constants) -> None:
         self.kernel = kernel
-        self._constants = constants
+        self.constants = constants
         self._sequences: dict[tuple[tuple[str, Choice], ...], Sequence] = {}
 
     @classmethod
     def bound(cls, kernel: Kernel, keeps_breakpoints: bool = False) -> Traces:
         """With the constants as they are now."""
         traces, signature = cls(kernel, Constants(keeps_breakpoints)), _checked(kernel).signature
-        if not traces._constants.bind(kernel) and math.prod(map(len, signature.choices.values())) <= MAX_VARIANTS:
-            for variant in signature.variants():
-                # The call that needs a faulty variant reports it.
-                with contextlib.suppress(Error):
-                    traces[variant]
+        if not traces.constants.bind(kernel) and math.prod(map(len, signature.choices.values())) <= MAX_VARIANTS:
+            list(traces.all())
         return traces
 
-    def of_backward(self) -> Traces:
-        assert isinstance(self.kernel.backward, Kernel)
-        return Traces(self.kernel.backward, self._constants)
+    @functools.cached_property
+    def derived(self) -> tuple[Traces | None, ...]:
+        """Those of `Kernel.derived`."""
+        return tuple(Traces(each, self.constants) if each else None for each in self.kernel.derive(self.constants))
+
+    def all(self) -> Iterator[Sequence]:
+        """The call that needs a faulty variant reports it."""
+        for variant in self.kernel.signature.variants():
+            with contextlib.suppress(Error):
+                yield self[variant]
 
     def __getitem__(self, variant: Variant) -> Sequence:
         key = tuple(variant.items())
         if key not in self._sequences:
             self._refuse_if_changed("this variant cannot be compiled")
             try:
-                self._sequences[key] = trace(self.kernel, variant, constants=self._constants)
+                self._sequences[key] = trace(self.kernel, variant, constants=self.constants)
             finally:
-                self._constants.accept_changes()
+                self.constants.accept_changes()
         return self._sequences[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._refuse_if_changed("it cannot be pickled")
-        return Traces, (self.kernel, self._constants)
+        return Traces, (self.kernel, self.constants)
 
     def _refuse_if_changed(self, consequence: str) -> None:
-        if (thing := self._constants.changed_object()) is not MISSING:
+        if (thing := self.constants.changed_object()) is not MISSING:
             raise KernelError(
                 f"a {type(thing).__name__} that `{self.kernel.__name__}` reads has changed since, so {consequence}",
                 self.kernel.signature.location,
@@ -279,11 +328,12 @@ def _as_callable(
     kind: type[runtime.Kernel],
     recipe: runtime.Recipe | None = None,
 ) -> runtime.Kernel:
-    """`again` makes the same kind of callable for the backward kernel."""
+    """`again` makes the same kind of callable for the kernels of its gradients."""
     kernel = traces.kernel
     dispatcher = dispatcher_for(kernel, kernel.__name__, routes)
-    if kernel.backward:
-        dispatcher.backward = lambda: again(traces.of_backward())
+    dispatcher.is_unordered = functools.cache(lambda: any(map(has_unordered_sums, traces.all())))
+    if kernel.backward or kernel.grad:
+        dispatcher.derived = functools.cache(lambda: tuple(each and again(each) for each in traces.derived))  # type: ignore[assignment]
     return kind(kernel.function.__module__, kernel.__name__, kernel.signature.doc, lambda: dispatcher, recipe)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tilewheel.frontend import KernelSource
 
-_DERIVED = ("scope", "_states")
+_DERIVED = ("scope", "_states", "derived")
 """Once the signature is read, the definer's local names are of no more use, and they may hold anything."""
 
 

@@ -10,7 +10,13 @@ from tilewheel.analysis.affine import (
     classify,
     without_exact_casts,
 )
-from tilewheel.analysis.aliasing import in_place_pairs, may_repeat, refuse_shared_stores, separating_levels
+from tilewheel.analysis.aliasing import (
+    has_unordered_sums,
+    in_place_pairs,
+    may_repeat,
+    refuse_shared_stores,
+    separating_levels,
+)
 from tilewheel.analysis.carries import (
     Fold,
     Linear,
@@ -58,6 +64,7 @@ __all__ = [
     "covers",
     "data_dependent",
     "exponentials",
+    "has_unordered_sums",
     "in_place_pairs",
     "is_assigned",
     "is_chained",

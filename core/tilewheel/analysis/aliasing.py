@@ -82,6 +82,20 @@ def may_repeat(program: Program, store: Store) -> bool:
     return not told.issuperset((*apart, *ir.union_axes(store.indices)))
 
 
+def has_unordered_sums(sequence: ir.Sequence) -> bool:
+    """Whether floats may be added to one cell in an order that differs from run to run."""
+
+    def is_unordered(program: Program, node: ir.Node, around: tuple[ir.Region, ...]) -> bool:
+        if isinstance(node, ir.Atomic):
+            return node.op in ("add", "sub") and node.dtype.is_float
+        if not (isinstance(node, Store) and node.memory.mode is ir.Mode.ACCUMULATE and node.memory.dtype.is_float):
+            return False
+        is_shared = separating_levels(program, node.memory) != program.grid.levels
+        return is_shared or may_repeat(program, node) or any(isinstance(region, ir.Loop) for region in around)
+
+    return any(is_unordered(program, *site) for program in sequence.programs for site in walk_nested(program))
+
+
 def in_place_pairs(sequence: ir.Sequence) -> tuple[tuple[str, str], ...]:
     """Each output, with an input of which every cell is read only by the instance that writes it, or before."""
     launches = ir.nodes_of(sequence.body, ir.Launch)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tilewheel import ir
+from tilewheel.analysis.affine import affine
 from tilewheel.analysis.dependence import Source
 from tilewheel.ir import (
     Axis,
@@ -22,6 +25,8 @@ from tilewheel.ir import (
     levels,
     walk_nested,
 )
+
+_MOST_LISTED = 4096
 
 
 def assigned_operands(sequence: ir.Sequence) -> tuple[str, ...]:
@@ -55,20 +60,42 @@ def _first_touch(block: ir.Block, memory: Memory) -> bool | None:
 
 def is_covered(program: Program, memory: Memory) -> bool:
     """Whether a launch provably assigns every cell of `memory`, so that a fresh one needs no clearing."""
-    return not memory.mode.adds and any(
-        covers(node, [level for region in around for level in levels(region)])
+    sites = [
+        (node, [level for region in around for level in levels(region)])
         for node, around in walk_nested(program)
         if isinstance(node, Store) and node.memory is memory and not any(isinstance(region, If) for region in around)
-    )
+    ]
+
+    def is_shared_out(place: int, length: int) -> bool:
+        """Whether the stores have that extent between them, as those of two halves or of pairs do."""
+        found = (_cells(store.indices[place]) for store, around in sites if covers(store, around, but=place))
+        return set().union(*found).issuperset(range(length))
+
+    fixed = [(place, size) for place, size in enumerate(map(constant, memory.extents)) if size and size <= _MOST_LISTED]
+    is_whole = any(covers(*site) for site in sites) or any(is_shared_out(*pair) for pair in fixed if sites[1:])
+    return not memory.mode.adds and is_whole
 
 
-def covers(store: Store, around: list[Level]) -> bool:
-    """Whether the steps of these levels between them give a store every cell of its memory."""
+def _cells(index: Value) -> Iterable[int]:
+    """All the values of an index that is a constant, or steps along a fixed whole axis. None of any other."""
+    form = affine(index)
+    if form is None or not form.is_linear or (first := form.offset.constant) is None:
+        return ()
+    match list(form.coefficients.items()):
+        case []:
+            return (first,)
+        case [(Axis(size=int(size), extent=Value()), step)] if step.constant and size <= _MOST_LISTED:
+            return range(first, first + size * step.constant, step.constant)
+    return ()
+
+
+def covers(store: Store, around: list[Level], but: int | None = None) -> bool:
+    """Whether the steps of these levels between them give a store every cell of its memory, `but` along one extent."""
     unused = list(around)
-    seen: set[Source] = set()
-    for index, extent in zip(store.indices, store.memory.extents, strict=True):
+    seen: set[Source] = set() if but is None else set(store.indices[but].axes)
+    for place, (index, extent) in enumerate(zip(store.indices, store.memory.extents, strict=True)):
         variable: Source = index.axis if isinstance(index, Index) and index.part == "lanes" else index
-        if variable in seen or not _spans(variable, extent, unused):
+        if place != but and (variable in seen or not _spans(variable, extent, unused)):
             return False
         seen.add(variable)
     # Any other loop around the store might run no step.

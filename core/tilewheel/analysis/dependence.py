@@ -34,9 +34,11 @@ Point = TypeVar("Point")
 class Dependence:
     """What values are computed from, through arithmetic, loads, carries, loop bounds and conditions."""
 
-    def __init__(self, program: Program | ir.Block) -> None:
+    def __init__(self, program: Program | ir.Block, also: Mapping[Source, Iterable[Source]] | None = None) -> None:
         self._dependents: dict[Source, list[Source]] = defaultdict(list)
         self._sources: dict[Source, list[Source]] = defaultdict(list)
+        for dependent, sources in (also or {}).items():
+            self._add(dependent, sources)
         for node in walk(program):
             if isinstance(node, Value):
                 self._add(node, (node.axis,) if isinstance(node, Index) else (*inputs(node), *node.axes))

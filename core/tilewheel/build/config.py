@@ -51,7 +51,7 @@ class Config:
     scikit_build: Mapping[str, Any] = field(default_factory=dict)
 
     def listed(self, table: Literal["shapes", "variants"], name: str, signature: Signature) -> list[Variant]:
-        """A kernel's entries in that table, if it has any."""
+        """A kernel's entries in that table, if it has any. A derived kernel that has none takes its source's."""
 
         def chosen(key: str, value: object) -> Choice:
             try:
@@ -59,14 +59,18 @@ class Config:
             except ConfigError as error:
                 raise error.placed(self.locate(table, name, key)) from None
 
-        entries = (self.shapes if table == "shapes" else self.variants).get(name, ())
+        lists = self.shapes if table == "shapes" else self.variants
+        name = name if name in lists else name.removesuffix(signature.suffix)
+        entries = lists.get(name, ())
         return [{key: chosen(key, value) for key, value in entry.items()} for entry in entries]
 
     def options_for(self, target: Target) -> Options:
         return {**self.options.get(target.backend, {}), **self.options.get(str(target).lower(), {})}
 
-    def excludes(self, target: Target, kernel: str) -> bool:
-        return any(kernel in self.exclude.get(key, ()) for key in (target.backend, str(target).lower()))
+    def excludes(self, target: Target, kernel: str, suffix: str = "") -> bool:
+        """A derived kernel, whose name has that `suffix`, goes with its source."""
+        names = {kernel, kernel.removesuffix(suffix)}
+        return any(not names.isdisjoint(self.exclude.get(key, ())) for key in (target.backend, str(target).lower()))
 
     def packages(self) -> list[str]:
         """What goes into the wheel by default: the packages that hold kernel files, and the project's namesake."""

@@ -73,7 +73,7 @@ def compile_file(
 ) -> dict[str, bytes]:
     signatures = {name: describe_signature(kernel.signature, name) for name, kernel in file.kernels.items()}
     sequences = [(name, each.traced) for name, each in planned if not each.target.needs_fixed_extents]
-    extras = describe_extras(file.kernels, sequences)
+    extras = describe_extras(file.kernels, sequences, file.links)
     artifacts = run_all(Lowering.artifacts, [lowering for _, lowering in planned], "lowered", progress)
     private = {path.name: path.read_bytes() for path in sorted(Path(runtime.__file__).parent.glob("*.py"))}
     builds: dict[str, dict[str, list[dict[str, Any]]]] = {name: {each: [] for each in targets} for name in signatures}

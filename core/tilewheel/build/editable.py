@@ -31,7 +31,7 @@ def package_from_source(module: str, order: list[str], root: str, override: list
         routes = [
             Compiled(traces, backend, target, config.options_for(target))
             for backend, target in map(targets.__getitem__, wanted)
-            if not config.excludes(target, name)
+            if not config.excludes(target, name, kernel.signature.suffix)
         ]
         return dispatcher_for(kernel, name, lambda device: routes)
 
@@ -43,10 +43,7 @@ def package_from_source(module: str, order: list[str], root: str, override: list
             for name, kernel in file.kernels.items()
             for variant in variants_to_build(config, name, kernel.signature, target)
         )
-        return describe_extras(file.kernels, sequences)
-
-    def backward(name: str) -> str | None:
-        return next((other for other, each in file.kernels.items() if each is file.kernels[name].backward), None)
+        return describe_extras(file.kernels, sequences, file.links)
 
     names = [name for name in dict.fromkeys([*order, *targets]) if name in targets]
-    return Package(module, names, generated.docs(file), kernel_type(), dispatcher, extras, backward)
+    return Package(module, names, generated.docs(file), kernel_type(), dispatcher, extras, file.links.__getitem__)

@@ -194,7 +194,7 @@ def missing_shapes(name: str, signature: Signature, shape: Variant) -> str:
 
 
 def variants_to_build(config: Config, name: str, signature: Signature, target: Target) -> list[Variant]:
-    if config.excludes(target, name):
+    if config.excludes(target, name, signature.suffix):
         return []
     if not target.needs_fixed_extents:
         return variants_of_shape(config, name, signature, target, {})

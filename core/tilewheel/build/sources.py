@@ -31,6 +31,12 @@ class LoadedFile:
     opened: frozenset[str]
     """The paths that it opened while it was imported, such as a table of constants."""
 
+    @property
+    def links(self) -> dict[str, tuple[str | None, ...]]:
+        """For each kernel, the names of `Kernel.derived`."""
+        names: dict[Kernel | None, str] = {kernel: name for name, kernel in reversed(list(self.kernels.items()))}
+        return {name: tuple(map(names.get, kernel.derived)) for name, kernel in self.kernels.items()}
+
     def sources(self, project: Path) -> list[str]:
         """The files that its kernels were made from."""
         data = (path for path in self.opened if Path(path).is_relative_to(project) and not is_installed(path))
@@ -66,12 +72,11 @@ def load(file: KernelFile) -> LoadedFile:
         except (Exception, SystemExit) as error:
             raise _located(error, file) from error
     kernels = {name: value for name, value in vars(module).items() if isinstance(value, Kernel)}
-    for name, derived in [(name, each.backward) for name, each in kernels.items()]:
-        if not (isinstance(derived, Kernel) and derived.derived_from) or derived in kernels.values():
-            continue
-        if (taken := kernels.setdefault(f"{name}_backward", derived)) is not derived:
-            message = f"this is the name of the backward kernel that is derived for {name}"
-            raise KernelError(message, taken.signature.location, "rename it")
+    for name, kernel in [(name, each) for name, each in kernels.items() if each.grad]:
+        for derived in (each for each in kernel.derived if each and each not in kernels.values()):
+            if (taken := kernels.setdefault(name + derived.signature.suffix, derived)) is not derived:
+                message = f"this is the name of a kernel that is derived for the gradients of {name}"
+                raise KernelError(message, taken.signature.location, "rename it")
     if not kernels:
         raise ConfigError("this file defines no kernel", _start(file), "mark a function with @kernel")
     if "on" in kernels:

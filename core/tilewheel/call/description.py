@@ -42,29 +42,65 @@ def describe_signature(signature: Signature, name: str) -> plain.Signature:
     return plain.Signature(name, parameters, tuple(map(str, signature.dims)), choices, signature.keywords, batches)
 
 
+Links = Mapping[str, tuple[str | None, ...]]
+"""For a kernel, the names of the forward that saves its residuals and of its backward kernel, or None."""
+
+
 def describe_extras(
-    kernels: Mapping[str, KernelSource], sequences: Iterable[tuple[str, ir.Sequence]]
+    kernels: Mapping[str, KernelSource], sequences: Iterable[tuple[str, ir.Sequence]], links: Links
 ) -> dict[str, dict[str, Any]]:
-    """For frameworks: the name of each kernel's backward kernel, and the Dims along which it may be sharded.
+    """What frameworks need beyond signatures. docs/calling.md gives the keys.
 
     Args:
         sequences: Those that are built for any extents, each with its kernel's name.
     """
-    rules: dict[str, list[dict[str, Sharding]]] = {}
+    own: dict[str, list[ir.Sequence]] = {name: [] for name in kernels}
     for name, sequence in dict.fromkeys(sequences):
-        rules.setdefault(name, []).append(find_shardings(sequence))
-    extras = {}
+        own[name].append(sequence)
+    extras: dict[str, dict[str, Any]] = {}
     for name, kernel in kernels.items():
-        backward = next((other for other in kernels if kernels[other] is kernel.backward), None)
-        if kernel.backward is not None:
+        forward, backward = links.get(name, (None, None))
+        if kernel.backward is not None and name in links:
             _check_backward(kernel.signature, kernel.backward.signature, is_exported=backward is not None)
         # A rule must hold in every variant, since a helper may branch on a dtype.
-        first, *others = rules.get(name, [{}])
-        # A rule counts extents, of which a Batch has any number.
-        first = {} if any(isinstance(dim, ir.Batch) for dim in kernel.signature.dims) else first
-        shardings = {dim: rule for dim, rule in first.items() if all(other.get(dim) == rule for other in others)}
-        extras[name] = {"backward": backward, "shardings": shardings}
+        first, *others = [find_shardings(each) for each in own[name] if not kernel.derived_from] or [{}]
+        extras[name] = {
+            "forward": forward,
+            "backward": backward,
+            "shardings": {dim: rule for dim, rule in first.items() if all(_agree(rule, o.get(dim)) for o in others)},
+            "has_dots": any(ir.nodes_of(program, ir.Dot) for each in own[name] for program in each.programs),
+            "is_unordered": any(map(analysis.has_unordered_sums, own[name])),
+        }
+        for dim, rule in extras[name]["shardings"].items():
+            rule.update(pair for other in others for pair in other[dim].items())
+    for name, derived in links.items():
+        for each in filter(None, derived if kernels[name].grad else ()):
+            rules = extras[name]["shardings"].items()
+            found = {dim: _derived_sharding(kernels[each].signature, dim, rule) for dim, rule in rules}
+            extras[each]["shardings"] = {dim: rule for dim, rule in found.items() if rule}
     return extras
+
+
+def _agree(rule: Sharding, other: Sharding | None) -> bool:
+    """An optional operand is in the rules of some variants only."""
+    return other is not None and all(other.get(name, outcome) == outcome for name, outcome in rule.items())
+
+
+def _derived_sharding(derived: Signature, dim: str, rule: Sharding) -> Sharding | None:
+    """A gradient lies as its operand does, but that of a whole one is partial, and that of a partial one is whole."""
+    found: Sharding = {}
+    for each in (each for each in derived.parameters if each.shape is not None):
+        places = [place for place, extent in enumerate(each.shape or ()) if dim in map(str, ir.dims_in(extent))]
+        operand = next((name for name in rule if each.name in (f"grad_{name}", f"grad_{name}_after")), None)
+        if each.name in rule and not (rule[each.name] == "partial" and each.mode is ir.Mode.IN):
+            found[each.name] = rule[each.name]
+        elif len(places) == 1:
+            found[each.name] = places[0]
+        elif operand and (rule[operand], each.mode) in (("whole", ir.Mode.OUT), ("partial", ir.Mode.IN)):
+            found[each.name] = "partial" if each.mode is ir.Mode.OUT else "whole"
+        else:
+            return None
+    return found
 
 
 def _check_backward(forward: Signature, backward: Signature, is_exported: bool) -> None:

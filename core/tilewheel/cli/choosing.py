@@ -51,16 +51,23 @@ def add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-O", "--option", **pairs, help="an option of the backend's")
 
 
-def read_file(arguments: argparse.Namespace) -> Choice:
+def read_file(arguments: argparse.Namespace, with_derived: bool = False) -> Choice:
     """What `add_file` asked for, with the options, exclusions and tuning of the project that lists the file."""
     path, separator, wanted = arguments.file.rpartition(":")
     if not separator or os.path.isfile(arguments.file):
         path, wanted = arguments.file, ""
     config = config_for_file(Path(path))
-    kernels = dict(_chosen(load(*config.files).kernels.items(), [wanted] if wanted else [], path))
+    every = load(*config.files).kernels
+    kernels = dict(_chosen(every.items(), [wanted] if wanted else [], path))
     backend, target = find_target(arguments.target or config.targets[0])
     if len(kernels) > 1:
-        kernels = {name: kernel for name, kernel in kernels.items() if not config.excludes(target, name)}
+        kernels = {
+            name: kernel
+            for name, kernel in kernels.items()
+            if not config.excludes(target, name, kernel.signature.suffix)
+        }
+    if with_derived and wanted:
+        kernels |= {name: kernel for name, kernel in every.items() if kernel.derived_from is every[wanted]}
     given, signatures = _read_pairs(arguments.set), [kernel.signature for kernel in kernels.values()]
     parameters = {parameter.name for signature in signatures for parameter in signature.parameters}
     parameters -= {name for signature in signatures for name in signature.choices}

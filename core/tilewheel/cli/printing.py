@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    choice = read_file(arguments)
+    choice = read_file(arguments, with_derived=True)
     if arguments.after and not arguments.ir:
         raise ConfigError("--after shows the IR", hint="add --ir")
     if arguments.ir:

@@ -86,7 +86,7 @@ def _require_extents(config: Config, name: str, signature: Signature, shape: Var
 def _by_build(config: Config, name: str, signature: Signature, target: Target) -> list[tuple[Variant, list[Variant]]]:
     """Each variant that a build makes, with the shapes that it serves: one set of options must suit them all."""
     groups: dict[tuple[tuple[str, Any], ...], list[Variant]] = defaultdict(list)
-    is_wanted = not config.excludes(target, name)
+    is_wanted = not config.excludes(target, name, signature.suffix)
     shapes = config.listed("shapes", name, signature) or ([] if open_dims(signature, {}) else [{}])
     for shape in shapes if is_wanted else []:
         _require_extents(config, name, signature, shape)

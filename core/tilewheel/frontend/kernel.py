@@ -7,7 +7,6 @@ from types import FunctionType
 from typing import Any
 
 from tilewheel.frontend.annotations import read_signature
-from tilewheel.frontend.backward import backward_signature
 from tilewheel.frontend.source import Texts
 from tilewheel.ir import Batch, Dim
 from tilewheel.language import OneOf, Signature
@@ -18,12 +17,15 @@ class KernelSource:
 
     __name__: str
     __qualname__: str
-    derived_from: tuple[KernelSource, bool | tuple[str, ...]] | None = None
-    """For a derived backward kernel: the forward, and what its `grad=` says."""
+    grad: bool | tuple[str, ...] = False
+    is_deterministic = False
+    derived_from: KernelSource | None = None
+    """For a kernel that `grad=` derives, the one that it comes from."""
 
     def __init__(self, function: FunctionType, scope: dict[str, Any], backward: KernelSource | None = None) -> None:
         self.function = function
         self.backward = backward
+        """The one that is written by hand."""
         self.scope = scope
         """The local names where it was defined, which its annotations may use."""
         self.texts = Texts(function)
@@ -37,8 +39,6 @@ class KernelSource:
 
     @functools.cached_property
     def signature(self) -> Signature:
-        if self.derived_from:
-            return backward_signature(self.derived_from[0].signature, self.derived_from[1])
         return read_signature(self.function, self.texts, self.scope)
 
     @functools.cached_property

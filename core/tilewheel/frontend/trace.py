@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel.errors import ConfigError, KernelError
+from tilewheel.frontend.backward import derived_signatures
 from tilewheel.frontend.builder import Builder
 from tilewheel.frontend.constants import Constants
 from tilewheel.frontend.frames import Definitions, Frame
@@ -23,8 +24,7 @@ from tilewheel.frontend.views import MemoryView
 from tilewheel.language import Signature, Variant
 from tilewheel.passes import run_passes
 from tilewheel.passes.accumulate import count_repeated_adds, start_sums_at_zero, widen_narrow_sums
-from tilewheel.passes.across.expand import expand_for_gradients
-from tilewheel.passes.gradients import derive_backward
+from tilewheel.passes.gradients import derive_backward, derive_forward
 from tilewheel.passes.outline import outline
 from tilewheel.passes.steps import tidy_steps
 from tilewheel.passes.widths import widen_integer_sums, widen_untyped_floats
@@ -36,12 +36,17 @@ _LONGEST_SYMBOL = 120
 
 
 def trace(
-    kernel: KernelSource, variant: Variant | None = None, symbol: str | None = None, constants: Constants | None = None
+    kernel: KernelSource,
+    variant: Variant | None = None,
+    symbol: str | None = None,
+    constants: Constants | None = None,
+    is_differentiated: bool = False,
 ) -> ir.Sequence:
     """The sequence for `variant`, which settles every `one_of` that has a choice and may fix other Dims.
 
     Args:
         constants: Those that earlier traces read, which this one keeps to and adds to.
+        is_differentiated: Keep each `stop_gradient`.
     """
     signature = kernel.signature
     undecided = [name for name, values in signature.choices.items() if len(values) > 1 and name not in (variant or {})]
@@ -49,7 +54,7 @@ def trace(
         raise ConfigError(f"{signature.name} has several variants", hint=f"choose {', '.join(undecided)}")
     (chosen,) = signature.variants(variant)
     try:
-        return _trace(constants or Constants(), (), kernel, chosen, symbol)
+        return _trace(constants or Constants(), (), kernel, chosen, symbol, is_differentiated)
     except RecursionError:
         hint = "name parts of a long expression in variables, and make a long chain of `elif`s or `return`s a loop"
         raise KernelError("this kernel nests too deeply", signature.location, hint) from None
@@ -58,25 +63,31 @@ def trace(
         raise error.with_traceback(None) from None
 
 
+def derive_signatures(kernel: KernelSource, constants: Constants) -> tuple[Signature | None, Signature]:
+    """Those of the forward that saves residuals, if there are any, and of the backward. They follow the constants."""
+    traced = functools.partial(_trace, constants, (), kernel, is_differentiated=True)
+    return derived_signatures(kernel.signature, kernel.grad, traced)
+
+
 def _trace(
     constants: Constants,
     callers: tuple[KernelSource, ...],
     kernel: KernelSource,
     variant: Variant,
     symbol: str | None = None,
+    is_differentiated: bool = False,
 ) -> ir.Sequence:
     if kernel in callers or len(callers) >= MAX_INLINING_DEPTH:
         raise KernelError(f"`{kernel.__name__}` calls itself, or calls nest too deeply", hint="write it as a loop")
-    builder = Builder(kernel.signature.location, any(caller.derived_from for caller in callers))
+    builder = Builder(kernel.signature.location, is_differentiated)
     symbol = symbol or _symbol(kernel.signature.name, variant)
-    if kernel.derived_from:
-        forward = kernel.derived_from[0]
-        own = {
-            name: value for name, value in variant.items() if name in forward.signature.choices or type(value) is int
-        }
+    if forward := kernel.derived_from:
+        own = {name: each for name, each in variant.items() if name in forward.signature.choices or type(each) is int}
         like = _arguments(kernel.signature, builder, variant, symbol)[0]
-        plain = expand_for_gradients(_trace(constants, (*callers, kernel), forward, own))
-        return ir.verify_sequence(derive_backward(plain, like))
+        plain = _trace(constants, (*callers, kernel), forward, own, is_differentiated=True)
+        if kernel.signature.suffix == "_forward":
+            return ir.verify_sequence(derive_forward(plain, like))
+        return ir.verify_sequence(derive_backward(plain, like, forward.is_deterministic))
     written = _run(constants, (*callers, kernel), builder, variant, symbol)
     traced = fill_twin_loops(written, builder.twins)
     ir.verify_scopes(traced)
@@ -177,9 +188,8 @@ def _run(
         one_of: choice for name, one_of in signature.one_ofs.items() if isinstance(choice := variant[name], ir.DType)
     }
     assert isinstance(function.node, ast.FunctionDef)
-    returned = Statements(values, dtypes, frame, definitions, functools.partial(_trace, constants, kernels)).run(
-        function.node.body
-    )
+    callee = functools.partial(_trace, constants, kernels, is_differentiated=builder.is_differentiated)
+    returned = Statements(values, dtypes, frame, definitions, callee).run(function.node.body)
     if returned and returned.value is not None:
         last = max((node for node in ast.walk(function.node) if isinstance(node, ast.Return)), key=lambda n: n.lineno)
         raise KernelError(

@@ -144,6 +144,8 @@ class Signature:
     location: Location
     paired: tuple[tuple[str, str], ...] = ()
     """Optional parameters that are given together or not at all."""
+    suffix: str = ""
+    """For a kernel that `grad=` derives, what follows the name of the one that it comes from."""
 
     @property
     def choices(self) -> Mapping[str, tuple[Choice, ...]]:

@@ -157,23 +157,29 @@ def _mode_of_use(program: Program, memory: Memory, declared: Mode) -> Mode:
     return declared
 
 
+def grid_over(
+    new: ir.Builder, extents: Sequence[Value], body: Callable[[ir.Builder, tuple[Value, ...]], None]
+) -> ir.Grid:
+    """A grid that runs `body` on the indices of every cell of so many. Its bounds go into the open block."""
+    zero, tiled = new.const(0), len(extents) - 2
+    levels = tuple(
+        ir.Tiles(ir.Axis(f"i{place}", place), zero, extent)
+        if place >= tiled
+        else ir.Range(new.variable(f"i{place}", ir.i32), zero, extent, new.const(1))
+        for place, extent in enumerate(extents)
+    )
+    with new.inside() as scope:
+        body(new, tuple(new.index(each.axis) if isinstance(each, ir.Tiles) else each.counter for each in levels))
+    return ir.Grid(levels, tuple(scope.nodes), location=new.location)
+
+
 def for_each_cell(
     sequence: ir.Sequence, host: ir.Block, memory: Memory, body: Callable[[ir.Builder, tuple[Value, ...]], None]
 ) -> Launch:
     """A launch that runs `body` on the indices of every cell of `memory`. Its stores assign, whatever the modes."""
     new = ir.Builder(memory.location)
-    zero = new.const(0)
     prelude = ir.needed(tuple(n for n in ir.walk(host) if isinstance(n, ir.Const | ir.Map)), memory.extents)
-    tiled = len(memory.extents) - 2
-    levels = tuple(
-        ir.Tiles(ir.Axis(f"i{place}", place), zero, extent)
-        if place >= tiled
-        else ir.Range(new.variable(f"i{place}", ir.i32), zero, extent, new.const(1))
-        for place, extent in enumerate(memory.extents)
-    )
-    with new.inside() as scope:
-        body(new, tuple(new.index(each.axis) if isinstance(each, ir.Tiles) else each.counter for each in levels))
-    grid = ir.Grid(levels, tuple(scope.nodes), location=memory.location)
+    grid = grid_over(new, memory.extents, body)
     modes = {node.memory: Mode.INOUT for node in ir.accesses([grid])}
     return make_launch(sequence, grid, (*prelude, *new.nodes), modes)
 

@@ -151,7 +151,7 @@ tw_verdict tw_check_transforms(const tw_argument* arguments, int count) {
     tw_verdict verdict = is_transforming ? TW_DOUBTED : unless(PyObject_CallNoArgs(argument->library->is_transforming));
     if (verdict != TW_DOUBTED) return verdict;
     is_transforming = true;
-    verdict = unless(tw_call_method(argument->library->python, "objection", argument->object, NULL));
+    verdict = unless(tw_call_method(argument->library->python, "doubts", argument->object, NULL));
     if (verdict != TW_PASSED) return verdict;
   }
   return TW_PASSED;

@@ -137,6 +137,9 @@ bool tw_spread_batches(const tw_parameter* parameter, const tw_batch* batches, t
 // scalars.c
 tw_verdict tw_read_scalar(tw_caller* caller, PyObject* object, const tw_slot* slot, tw_scalar* scalar);
 
+// prepared.c
+PyObject* tw_prepare(PyObject* module, PyObject* args);
+
 // caller.c
 PyObject* tw_vectorcall(PyObject* self, PyObject* const* values, size_t flagged_count, PyObject* keywords);
 PyObject* tw_call_with_dict(PyObject* self, PyObject* args, PyObject* kwargs);

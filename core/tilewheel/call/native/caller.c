@@ -110,8 +110,7 @@ static tw_verdict read_operands(frame* f) {
     if (parameter->written && !argument->writable) return TW_DOUBTED;
   }
   if (f->batches && !merge_batches(f)) return TW_DOUBTED;
-  const tw_verdict verdict = read_dims(f);
-  return verdict == TW_PASSED ? tw_check_transforms(f->arguments, f->caller->parameter_count) : verdict;
+  return read_dims(f);
 }
 
 // Checks all that the plan does not vouch for, and gives omitted operands their shapes.
@@ -358,7 +357,8 @@ static PyObject* attempt(tw_caller* caller, const given* call, PyObject* answer)
   f.call = (tw_call){.operands = tensors, .scalars = scalars, .device = {TW_DEVICE_CPU, 0}, .error = error};
 
   PyObject* result = NULL;
-  if (bind(&f, call) == TW_PASSED && read_operands(&f) == TW_PASSED) {
+  if (bind(&f, call) == TW_PASSED && read_operands(&f) == TW_PASSED &&
+      (answer || tw_check_transforms(arguments, count) == TW_PASSED)) {
     f.plan = tw_find_plan(caller, arguments, f.dims, f.call.device);
     if (!f.plan && answer) f.plan = tw_add_plan(caller, answer, arguments, f.call.device);
     if (f.plan && check_arguments(&f, tensors, scalars) == TW_PASSED && (answer || surely_no_overlap(&f))) result = run(&f);

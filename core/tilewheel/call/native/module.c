@@ -122,6 +122,8 @@ __attribute__((visibility("default"))) PyObject* PyInit_native(void) {
                                   {"initialise", initialise, METH_VARARGS,
                                    "Runs its tables' init unless that has succeeded, for the kernel of that name."},
                                   {"refusal", refusal, METH_VARARGS, "Why a sequence does not run on a device, or None."},
+                                  {"prepare", tw_prepare, METH_VARARGS,
+                                   "The function that makes a described call, and the bytes of scratch that it needs."},
                                   {NULL, NULL, 0, NULL}};
   static PyModuleDef_Slot slots[] = {{Py_mod_exec, fill_module}, {0, NULL}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "native", .m_methods = methods, .m_slots = slots};

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import inspect
 
     from .dispatch import Dispatcher
+    from .signature import Signature
 
 Recipe = Callable[[], tuple[Any, ...]]
 """Gives what `__reduce__` does, for a kernel that its module does not hold under its name."""
@@ -43,10 +44,27 @@ class Kernel:
 
     def vjp(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
         """The results, and a function from a gradient for each float output to a tuple of the inputs' gradients."""
-        from . import gradients, signature
+        from . import libraries
 
-        dispatcher = self._dispatcher
-        return gradients.vjp(self, dispatcher.gradients, signature.bind(dispatcher.signature, args, kwargs))
+        gradients = self._dispatcher.own_gradients(self)
+        return gradients.vjp(self._bind(*args, **kwargs), libraries)
+
+    # What follows, down to `_delegate_to`, is for frameworks. docs/calling.md describes it.
+    def _bind(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        from . import signature
+
+        return signature.bind(self._dispatcher.signature, args, kwargs)
+
+    def _prepare(self, bound: dict[str, Any], device: tuple[int, int]) -> Any:
+        return self._dispatcher.prepare(bound, device, self)
+
+    def _gradients(self, runner: Callable[[Any], Any]) -> Any:
+        return self._dispatcher.gradients(self, runner)
+
+    def _delegate_to(self, delegate: Callable[[Any], Any]) -> None:
+        from . import libraries
+
+        self._dispatcher.delegate, libraries.Torch.heeds_autocast = delegate, True
 
     def _resolve(self, values: tuple[Any, ...], keywords: tuple[str, ...] | None) -> Any:
         count = len(values) - len(keywords or ())
@@ -96,7 +114,7 @@ class Package:
         kernel_type: type[Kernel] = PythonKernel,
         make_dispatcher: Callable[[str, list[str]], Dispatcher] | None = None,
         extras: Callable[[], dict[str, dict[str, Any]]] | None = None,
-        backward: Callable[[str], str | None] | None = None,
+        derived: Callable[[str], tuple[str | None, ...]] | None = None,
     ) -> None:
         self._module = module
         self._targets = targets
@@ -104,7 +122,7 @@ class Package:
         self._kernel_type = kernel_type
         self._make_dispatcher = make_dispatcher or _packaged
         self._extras = extras or _packaged_extras
-        self._backward = backward or (lambda name: self._extras()[name]["backward"])
+        self._derived = derived or (lambda name: (self._extras()[name]["forward"], self._extras()[name]["backward"]))
         self._by_target: dict[str, types.SimpleNamespace] = {}
 
     def exports(self) -> dict[str, Any]:
@@ -113,13 +131,10 @@ class Package:
 
     def describe(self) -> dict[str, Any]:
         """The kernels as plain data, for frameworks. docs/calling.md gives the form, which only ever gains keys."""
-        kernels = {}
-        for name, extras in self._extras().items():
-            signature = self._make_dispatcher(name, self._targets).signature
-            parameters = [parameter._asdict() for parameter in signature.parameters]
-            kernels[name] = {"parameters": parameters, "choices": dict(signature.choices), **extras}
-            kernels[name] |= {"keywords": signature.keywords, "batches": signature.batches}
-        return kernels
+        return {
+            name: describe(self._make_dispatcher(name, self._targets).signature, extras)
+            for name, extras in self._extras().items()
+        }
 
     def on(self, target: str) -> types.SimpleNamespace:
         """The kernels for one target, `name` or `name:arch`, where the arguments' device does not tell.
@@ -152,8 +167,10 @@ class Package:
 
         def dispatcher(name: str) -> Dispatcher:
             made = self._make_dispatcher(name, targets)
-            if backward := self._backward(name):
-                made.backward = lambda: kernels[backward]
+            made.is_unordered = lambda: bool(self._extras()[name]["is_unordered"])
+            saving, backward = self._derived(name)
+            if backward:
+                made.derived = lambda: (saving and kernels[saving], kernels[backward])
             return made
 
         kernels = {name: make(name, doc) for name, doc in self._docs.items()}
@@ -164,6 +181,12 @@ class Package:
             f"module {self._module!r} has no attribute {name!r}: a compiled kernel file exports only its kernels and "
             f"`on`. If the file defines {name}, move it to another module"
         )
+
+
+def describe(signature: Signature, extras: dict[str, Any]) -> dict[str, Any]:
+    parameters = [parameter._asdict() for parameter in signature.parameters]
+    own = {"choices": dict(signature.choices), "keywords": signature.keywords, "batches": signature.batches}
+    return {"parameters": parameters, **own, **extras}
 
 
 def _kernel_on(on: Callable[[str], types.SimpleNamespace], target: str, name: str) -> Any:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from . import libraries
+from .autograd import wanting_gradients, with_autograd
 from .checker import Call, Pairs, check, overlap_error
 from .dtypes import BY_LIBRARY_NAME, DTYPES
-from .gradients import Gradients, requires_grad, with_autograd
+from .gradients import Callee, Gradients, Named
+from .mlx import call_with_mlx, mlx_arguments
+from .prepared import Prepared, check_shapes, prepared
 from .signature import Extent, Signature, Variant, bind, merged_shape
 from .steps import Launch
 from .views import HOST, Device, Unusable, View, device_name
@@ -128,24 +131,57 @@ class Dispatcher:
         self.signature = signature
         self._routes = routes
         self._native = native
-        self.backward: Callable[[], Any] | None = None
-        """Gives the backward kernel."""
+        self.derived: Callable[[], tuple[Any, Any]] | None = None
+        """Gives the forward that saves residuals, or None, and the backward kernel."""
+        self.is_unordered: Callable[[], bool] = bool
+        """Whether it adds floats in no fixed order."""
+        self.delegate: Callable[[Named], Callable[[], Any] | None] | None = None
+        """A framework's. It sees each call that C does not serve, and gives what finishes those that it takes."""
+        self._gradients: Gradients | None = None
 
-    @functools.cached_property
-    def gradients(self) -> Gradients:
-        if self.backward is None:
-            raise TypeError(
-                f"{self.signature.name} has no gradients; write @kernel(grad=True), or name a backward= kernel"
-            )
-        return Gradients(self.signature, self.backward())
+    def callee(self, run: Callable[[Named], Any]) -> Callee:
+        own = self.signature
+        return Callee(own.name, own.parameters, own.keywords, run, self.is_unordered, self.derived is not None)
+
+    def gradients(self, kernel: Any, runner: Callable[[Any], Callable[[Named], Any]]) -> Gradients:
+        """`runner` gives the way to run this kernel, and those that it has for its gradients."""
+        signature = self.signature
+        if self.derived is None:
+            raise TypeError(f"{signature.name} has no gradients; write @kernel(grad=True), or name a backward= kernel")
+
+        def sizes(bound: Named) -> Named:
+            call = check_shapes(signature, bound, HOST)
+            return call.variant | call.extents
+
+        forward, saving, backward = (
+            each and each._dispatcher.callee(runner(each)) for each in (kernel, *self.derived())
+        )
+        return Gradients(forward, saving, backward, sizes)
+
+    def own_gradients(self, kernel: Any) -> Gradients:
+        if self._gradients is None:
+            self._gradients = self.gradients(kernel, lambda each: lambda bound: each(**bound))
+        return self._gradients
+
+    def prepare(self, bound: Named, device: Device, kernel: Any) -> Prepared:
+        call = check_shapes(self.signature, bound, device)
+        plan = self._among(self._routes(device), bound, call, kernel)
+        if not isinstance(plan, tuple):
+            raise ValueError(f"{self.signature.name}: its target launches from Python, so compiled code cannot call it")
+        return prepared(self.signature, call, plan, self._native)
 
     def resolve(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], kernel: Callable[..., Any]
     ) -> Plan | Callable[[], Any]:
         """Checks a call of `kernel`. Returns a plan for the C caller, or a function that finishes the call."""
         bound = bind(self.signature, args, kwargs)
-        if self.backward and requires_grad(bound):
-            return functools.partial(with_autograd, kernel, self.gradients, bound)
+        if self.delegate and (delegated := self.delegate(bound)):
+            return delegated
+        if self.derived and wanting_gradients(bound):
+            return functools.partial(with_autograd, self.own_gradients(kernel), bound)
+        if mlx_arguments(bound):
+            gradients = functools.partial(self.own_gradients, kernel) if self.derived else None
+            return functools.partial(call_with_mlx, kernel, gradients, bound)
         first = next((bound[operand.name] for operand in self.signature.operands if operand.name in bound), None)
         if first is not None and _may_be_a_vendors(first):
             for route in self._routes(None):

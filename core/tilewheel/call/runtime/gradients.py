@@ -1,130 +1,128 @@
-"""Runs a kernel's backward kernel, whose parameters are matched by name, for `vjp` and for PyTorch's autograd."""
+"""Ties a kernel to its backward kernel, whose parameters are matched by name, for arrays of any library.
+
+tilewheel-torch holds this file too, to serve wheels of any age, so it imports nothing of the runtime.
+"""
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
-from . import libraries
-from .signature import Signature
+Named = Mapping[str, Any]
 
-if TYPE_CHECKING:
-    from . import Kernel
+
+class Callee:
+    """A kernel, or what a framework runs in its place.
+
+    Args:
+        parameters: Each has the `name`, `mode` and `is_nullable` that `__tilewheel__()` gives.
+        run: Takes arguments by name, and returns what the kernel would.
+        is_unordered: Whether it adds floats in no fixed order.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameters: Sequence[Any],
+        keywords: Collection[str],
+        run: Callable[[Named], Any],
+        is_unordered: Callable[[], bool],
+        has_backward: bool,
+    ) -> None:
+        self.name, self.keywords, self.run = name, keywords, run
+        self.is_unordered, self.has_backward = is_unordered, has_backward
+        self.read = [each.name for each in parameters if each.mode in ("In", "InOut")]
+        self.written = {each.name: each for each in parameters if each.mode != "In"}
+        self.mutated = [name for name, each in self.written.items() if each.mode == "InOut" or each.is_nullable]
+        """What it writes only in arrays that are passed."""
+
+    def returned(self, given: Collection[str]) -> list[str]:
+        return [name for name in self.written if name in given or name not in self.mutated]
+
+    def __call__(self, bound: Named) -> dict[str, Any]:
+        return self.named(bound, self.run(bound))
+
+    def named(self, bound: Named, results: Any) -> dict[str, Any]:
+        results = results if isinstance(results, tuple) else () if results is None else (results,)
+        return dict(zip(self.returned(bound), results, strict=True))
+
+
+def packed(results: Sequence[Any]) -> Any:
+    """As a kernel returns them."""
+    return results[0] if len(results) == 1 else tuple(results) or None
 
 
 class Gradients:
-    def __init__(self, forward: Signature, backward: Kernel) -> None:
-        self.forward, self.backward = forward, backward
-        self.own = backward._dispatcher.signature
-        self.outputs = [each.name for each in forward.operands if each.is_written]
+    """`saving` is the forward with outputs for the backward, if any. `sizes` gives a call's Dims and dtypes."""
 
-    def needed(self, bound: Mapping[str, Any], results: Any) -> dict[str, Any]:
-        """What the backward kernel takes of a call's arguments and results."""
-        known = {**bound, **dict(zip(self.outputs, _tupled(results), strict=True))}
-        return {
-            name: known[name] for name in (*(p.name for p in self.own.parameters), *self.own.keywords) if name in known
+    def __init__(
+        self, forward: Callee, saving: Callee | None, backward: Callee, sizes: Callable[[Named], Named]
+    ) -> None:
+        self.forward, self.saving, self.backward, self._sizes = forward, saving or forward, backward, sizes
+        self.inputs = [name.removeprefix("grad_") for name in backward.written]
+        """Those that get a gradient."""
+        self.incoming = {
+            name: f"grad_{name}_after" if each.mode == "InOut" else f"grad_{name}"
+            for name, each in forward.written.items()
         }
+        """The backward's name for the gradient of each operand that the forward writes."""
+        self.remembered = [name for name in forward.mutated if name in forward.read and name in backward.read]
+        """The InOut operands of which the backward needs what they held before the call."""
 
-    def refuse_outputs(self, bound: Mapping[str, Any]) -> None:
-        if passed := [name for name in self.outputs if name in bound]:
+    def refuse_outputs(self, bound: Named) -> None:
+        if passed := [name for name in self.forward.written if name in bound and name not in self.forward.mutated]:
             raise ValueError(f"{self.forward.name}: for a gradient the call allocates '{passed[0]}', so leave it out")
 
-    def run(self, needed: Mapping[str, Any], given: Mapping[str, Any], likes: Mapping[str, Any]) -> dict[str, Any]:
-        """The gradient of each input that has one, by that input's name. `given` has each output's, or None."""
-        arguments, taken = dict(needed), [each.name for each in self.own.parameters]
+    def needed(self, bound: Named, results: Named) -> dict[str, Any]:
+        """What the backward takes of the arguments as they were, and of the results of `saving`."""
+        known = {**bound, **{name: each for name, each in results.items() if name not in self.remembered}}
+        needed = {name: known[name] for name in self.backward.read if name in known}
+        if self.backward.keywords:
+            sizes = self._sizes(bound)
+            needed |= {name: sizes[name] for name in self.backward.keywords}
+        return needed
+
+    def arguments(self, needed: Named, given: Named, names: Collection[str], zeros: Callable[[str], Any]) -> Named:
+        """All that the backward takes.
+
+        Args:
+            given: A gradient, or None, for each operand that the forward wrote.
+            names: The forward's arguments.
+            zeros: Makes an array like one of the forward's operands.
+        """
+        arguments = dict(needed)
         for name, gradient in given.items():
-            if f"grad_{name}" in taken:
-                arguments[f"grad_{name}"] = _zeros_like(likes[name]) if gradient is None else gradient
-            elif gradient is not None:
-                raise ValueError(f"{self.forward.name}: '{name}' has a gradient, which {self.own.name} does not take")
-        written = [each for each in self.own.operands if each.is_written]
-        written = [each for each in written if not each.is_nullable or each.name.removeprefix("grad_") in likes]
-        arguments |= {
-            each.name: _zeros_like(likes[each.name.removeprefix("grad_")]) for each in written if each.is_nullable
+            if self.incoming[name] in self.backward.read:
+                arguments[self.incoming[name]] = zeros(name) if gradient is None else gradient
+        optional = (name for name in self.inputs if name in names and f"grad_{name}" in self.backward.mutated)
+        return arguments | {f"grad_{name}": zeros(name) for name in optional}
+
+    def ignored(self, given: Named) -> dict[str, str]:
+        """The outputs whose gradients would be lost, each with a message."""
+        names = (name for name, each in given.items() if each is not None)
+        return {
+            name: f"{self.forward.name}: '{name}' has a gradient, which {self.backward.name} does not take. "
+            f"Add {self.incoming[name]} to its parameters, or cut that output off"
+            for name in names
+            if self.incoming[name] not in self.backward.read
         }
-        results = _tupled(self.backward(**arguments))
-        return {each.name.removeprefix("grad_"): result for each, result in zip(written, results, strict=True)}
 
+    def vjp(self, bound: Named, arrays: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
+        """`arrays` has `copy_of`, `zeros_like` and `adopted`, as the runtime's `libraries` does."""
+        self.refuse_outputs(bound)
+        before = {**bound, **{name: arrays.copy_of(bound[name]) for name in self.remembered if name in bound}}
+        results = self.saving(bound)
+        needed, likes, written = self.needed(before, results), {**bound, **results}, self.forward.returned(bound)
+        floats = [name for name in written if "float" in str(results[name].dtype)]
 
-def _tupled(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else () if results is None else (results,)
+        def pullback(*gradients: Any) -> tuple[Any, ...]:
+            if len(gradients) != len(floats):
+                reason = f"takes a gradient, or None, for each of {', '.join(floats)}, and got {len(gradients)}"
+                raise TypeError(f"the pullback of {self.forward.name} {reason}")
+            given = dict(zip(floats, gradients, strict=True))
+            for message in self.ignored(given).values():
+                raise ValueError(message)
+            found = self.backward(self.arguments(needed, given, bound, lambda name: arrays.zeros_like(likes[name])))
+            return tuple(arrays.adopted(bound[n], found[f"grad_{n}"]) if n in bound else None for n in self.inputs)
 
-
-def _zeros_like(array: Any) -> Any:
-    namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
-    return (namespace or sys.modules[type(array).__module__.partition(".")[0]]).zeros_like(array)
-
-
-def vjp(
-    kernel: Callable[..., Any], gradients: Gradients, bound: Mapping[str, Any]
-) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
-    gradients.refuse_outputs(bound)
-    results = kernel(**bound)
-    likes = {**bound, **dict(zip(gradients.outputs, _tupled(results), strict=True))}
-    floats = [name for name in gradients.outputs if "float" in str(likes[name].dtype)]
-    names = [each.name.removeprefix("grad_") for each in gradients.own.operands if each.is_written]
-
-    def pullback(*given: Any) -> tuple[Any, ...]:
-        if len(given) != len(floats):
-            reason = f"takes a gradient, or None, for each of {', '.join(floats)}, and got {len(given)}"
-            raise TypeError(f"the pullback of {gradients.forward.name} {reason}")
-        found = gradients.run(gradients.needed(bound, results), dict(zip(floats, given, strict=True)), likes)
-        return tuple(map(found.get, names))
-
-    return results, pullback
-
-
-def requires_grad(bound: Mapping[str, Any]) -> list[str]:
-    """The names of the arguments for which PyTorch's autograd wants a graph."""
-    names = [name for name, value in bound.items() if libraries.library_of(value).kind == libraries.TORCH]
-    return (
-        [name for name in names if bound[name].requires_grad]
-        if names and sys.modules["torch"].is_grad_enabled()
-        else []
-    )
-
-
-def with_autograd(kernel: Callable[..., Any], gradients: Gradients, bound: Mapping[str, Any]) -> Any:
-    gradients.refuse_outputs(bound)
-    for name in requires_grad(bound):
-        if not any(each.name == f"grad_{name}" and each.is_written for each in gradients.own.operands):
-            raise ValueError(
-                f"{gradients.forward.name}: argument '{name}' requires grad, and {gradients.own.name} gives it none; "
-                "use .detach(), or add it to grad=(...)"
-            )
-    return _function().apply(kernel, gradients, tuple(bound), *bound.values())
-
-
-@functools.cache
-def _function() -> Any:
-    torch = sys.modules["torch"]
-
-    def forward(
-        context: Any, kernel: Callable[..., Any], gradients: Gradients, names: tuple[str, ...], *values: Any
-    ) -> Any:
-        bound = dict(zip(names, values, strict=True))
-        results = kernel(**bound)
-        needed = gradients.needed(bound, results)
-        context.saved = [name for name, value in needed.items() if isinstance(value, torch.Tensor)]
-        context.save_for_backward(*map(needed.pop, context.saved))
-        context.mark_non_differentiable(*(each for each in _tupled(results) if not each.is_floating_point()))
-        context.set_materialize_grads(False)
-        # Only their shapes and dtypes are wanted, so these hold no memory.
-        tensors = (*bound.items(), *zip(gradients.outputs, _tupled(results), strict=True))
-        context.likes = {name: x.new_empty(()).expand(x.shape) for name, x in tensors if isinstance(x, torch.Tensor)}
-        context.others, context.gradients, context.names = needed, gradients, names
-        return results
-
-    def backward(context: Any, *given: Any) -> Any:
-        # A second derivative is refused only if an argument requires grad, so the saved tensors are arguments too.
-        return torch.autograd.function.once_differentiable(differentiate)(context, *context.saved_tensors, *given)
-
-    def differentiate(context: Any, *tensors: Any) -> tuple[Any, ...]:
-        needed = context.others | dict(zip(context.saved, tensors, strict=False))
-        outputs = dict(zip(context.gradients.outputs, tensors[len(context.saved) :], strict=True))
-        return None, None, None, *map(context.gradients.run(needed, outputs, context.likes).get, context.names)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type("Kernel", (torch.autograd.Function,), methods)
+        return packed([results[name] for name in written]), pullback

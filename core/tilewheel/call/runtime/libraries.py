@@ -122,6 +122,14 @@ class Jax(Library):
         return super().allocate(like, shape, dtype)
 
 
+class MlxMemory:
+    """An MLX array that is only to be read. A bare one takes the way through `mlx.py`."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 class Mlx(Library):
     """Its memory is unified, so it gives the host's view of an array with no copy."""
 
@@ -135,6 +143,9 @@ class Mlx(Library):
         if self._dtype(dtype) is None:
             raise TypeError(f"MLX has no dtype for an output of {dtype}; pass the output as a NumPy array")
         return NumPy().allocate(like, shape, dtype)
+
+    def dense_copy(self, array: Any) -> Any:
+        return MlxMemory(super().dense_copy(array.array))
 
     def adopt(self, like: Any, result: Any) -> Any:
         # Left to itself, MLX makes float64 into float32.
@@ -181,6 +192,8 @@ class NumPy(_Allocating):
 
 class Torch(_Allocating):
     kind = TORCH
+    heeds_autocast = False
+    """Whether some kernel has a delegate, which casts its arguments."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -190,10 +203,14 @@ class Torch(_Allocating):
         self.is_negated = torch.Tensor.is_neg
         forward, native = torch.autograd.forward_ad, torch._C
         modes, has_function_mode = native._len_torch_dispatch_stack, native._is_torch_function_mode_enabled
-        is_tracing = native._is_tracing
-        # Asked at every call, and only if so is `objection` asked of each tensor.
+        is_tracing, self._is_autocasting = native._is_tracing, native._is_any_autocast_enabled
+        # Asked at every call, and only if so is `doubts` asked of each tensor.
         self.is_transforming: Callable[[], bool] = lambda: (
-            forward._current_level >= 0 or modes() > 0 or has_function_mode() or is_tracing()
+            forward._current_level >= 0
+            or modes() > 0
+            or has_function_mode()
+            or is_tracing()
+            or (Torch.heeds_autocast and self._is_autocasting())
         )
         if self.exchange is not None:
             # What the public function ends in. Every version with the exchange API gives it a tuple.
@@ -214,13 +231,17 @@ class Torch(_Allocating):
         if array.is_neg():
             raise Unusable(ValueError, "is a lazily negated view; use .resolve_neg()")
         if array.is_meta or not self._torch._C._has_storage(array):
-            raise Unusable(ValueError, "has no memory of its own, as on the meta device or under vmap")
+            raise Unusable(ValueError, "has no memory of its own, as on the meta device; for vmap, see tilewheel-torch")
         if self.is_transforming() and (objection := self.objection(array)):
             raise Unusable(ValueError, objection)
         name, size = str(array.dtype).removeprefix("torch."), array.element_size()
         strides = tuple(stride * size for stride in array.stride())
         dtype = BY_LIBRARY_NAME.get(name, name)
         return View(dtype, tuple(array.shape), strides, array.data_ptr(), size, self._device(array), True, array)
+
+    def doubts(self, array: Any) -> bool:
+        """Whether Python must see this call."""
+        return bool((Torch.heeds_autocast and self._is_autocasting()) or self.objection(array))
 
     def objection(self, array: Any) -> str | None:
         """What PyTorch expects of an operation on `array` here, and a kernel would silently leave undone."""
@@ -304,10 +325,10 @@ def _library_of_type(array_type: type) -> Library:
         return _library_of_type(torch.Tensor) if is_plain else Foreign()
     if cupy and issubclass(array_type, cupy.ndarray):
         return CuPy(cupy)
+    if (mlx := sys.modules.get("mlx.core")) and issubclass(array_type, (mlx.array, MlxMemory)):
+        return Mlx(mlx) if array_type is MlxMemory else Foreign()
     if not hasattr(array_type, "__dlpack__"):
         return Foreign()
-    if (mlx := sys.modules.get("mlx.core")) and issubclass(array_type, mlx.array):
-        return Mlx(mlx)
     return Jax() if array_type.__module__.partition(".")[0] in ("jax", "jaxlib") else Library()
 
 
@@ -329,3 +350,30 @@ def view_of(array: Any) -> View:
     if not view.address and not view.is_empty:
         raise Unusable(ValueError, f"has no memory on {device_name(view.device)}")
     return view
+
+
+def _readable(array: Any) -> Any:
+    mlx = sys.modules.get("mlx.core")
+    return MlxMemory(array) if mlx and isinstance(array, mlx.array) else array
+
+
+def zeros_like(array: Any) -> Any:
+    """Zeros that a kernel can write: NumPy's, beside the host's arrays of a library that never writes its own."""
+    if not library_of(_readable(array)).mutable and (view := view_of(_readable(array))).device == HOST:
+        zeros = NumPy().allocate(None, view.shape, view.dtype)
+        zeros[...] = 0
+        return zeros
+    namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
+    return (namespace or sys.modules[type(array).__module__.partition(".")[0]]).zeros_like(array)
+
+
+def adopted(like: Any, result: Any) -> Any:
+    """Such zeros once they are written, in the library of `like`."""
+    is_borrowed = library_of(result).kind == NUMPY != library_of(like).kind
+    return library_of(_readable(like)).adopt(like, result) if is_borrowed else result
+
+
+def copy_of(array: Any) -> Any:
+    """What is no array is left for the call to refuse."""
+    library = library_of(array)
+    return array if isinstance(library, Foreign) else library.dense_copy(array)

@@ -9,6 +9,7 @@ from tilewheel import ir
 from tilewheel.analysis.dependence import reached
 from tilewheel.ir import Memory, Value
 from tilewheel.passes.gradients.derivatives import FLAT
+from tilewheel.passes.gradients.draft import RECALL
 
 Active = set[Value | Memory]
 
@@ -17,7 +18,7 @@ def _flows(node: ir.Node) -> Iterator[tuple[Value | Memory, Value | Memory]]:
     """Each source, with what it flows into."""
     match node:
         case ir.Map(op, args) if op not in FLAT:
-            yield from ((arg, node) for arg in args)
+            yield from ((arg, node) for arg in (args[:1] if op == RECALL else args))
         case ir.Reduce() | ir.Scan() | ir.Dot() | ir.Subgroup():
             yield from ((source, node) for source in ir.inputs(node))
         case ir.Load(memory, _, fill):

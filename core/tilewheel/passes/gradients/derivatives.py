@@ -13,9 +13,9 @@ FLAT = ("floor", "ceil", "round", "trunc", "sign", "floordiv", "bitcast", "stop_
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
-def _share(x: Value, y: Value, result: Value) -> Term:
+def _share(larger: Value, smaller: Value) -> Term:
     """Sides that tie take half each."""
-    return call("eq", x, result).to(x.dtype) - call("eq", x, y).to(x.dtype) * 0.5
+    return call("where", call("eq", larger, smaller), 0.5, (larger > smaller).to(larger.dtype))
 
 
 def _power(result: Value, x: Value, y: Value) -> Sequence[Term]:
@@ -28,13 +28,13 @@ PARTIALS: dict[str, Callable[..., Sequence[Term]]] = {
     "sub": lambda r, x, y: (1, -1),
     "neg": lambda r, x: (-1,),
     "mul": lambda r, x, y: (y, x),
-    "div": lambda r, x, y: (1 / y, -r / y),
+    "div": lambda r, x, y: (1 / y, r * -(1 / y)),
     "mod": lambda r, x, y: (1, -(x // y)),
     "pow": _power,
     "abs": lambda r, x: (call("sign", x),),
     "copysign": lambda r, x, y: (call("sign", x) * call("sign", r), 0),
-    "maximum": lambda r, x, y: (_share(x, y, r), _share(y, x, r)),
-    "minimum": lambda r, x, y: (_share(x, y, r), _share(y, x, r)),
+    "maximum": lambda r, x, y: (_share(x, y), _share(y, x)),
+    "minimum": lambda r, x, y: (_share(y, x), _share(x, y)),
     "exp": lambda r, x: (r,),
     "exp2": lambda r, x: (r * math.log(2),),
     "expm1": lambda r, x: (call("exp", x),),
