@@ -20,7 +20,7 @@ from tilewheel import (
     zeros,
 )
 
-T = one_of(f32, f64)
+T, Narrow, Rows = one_of(f32, f64), one_of(tw.bf16, f32), tw.Batch("Rows")
 M, N, K, V = dims("M N K V")
 
 
@@ -122,3 +122,33 @@ def diffuse(heat: InOut[f32[N]], steps: i32):
             after[n] = (tw.padded(heat)[n - 1] + tw.padded(heat)[n + 1]) / 2
         for n in grid(tiles(N)):
             heat[n] = after[n]
+
+
+@kernel(grad=True)
+def gain_norm(x: Narrow[Rows, N], weight: Narrow[N], out: Out[Narrow[Rows, N]], eps: f32 = 1e-6):
+    for m in grid(tiles(Rows)):
+        out[m, :] = x[m, :] * rsqrt((x[m, :] ** 2).mean(N) + eps) * weight[:]
+
+
+@kernel(grad=True)
+def project(a: Narrow[M, K], b: Narrow[K, N], out: Out[Narrow[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = product(a, b, m, n)
+
+
+@kernel(grad=True)
+def mix(x: f32[N], state: InOut[f32[N]], out: Out[f32[N]]):
+    for n in grid(tiles(N)):
+        out[n] = state[n] ** 2
+        state[n] *= x[n]
+
+
+@kernel(grad=True)
+def lookup(table: f32[V], ids: i32[M], out: Out[f32[M]]):
+    for m in grid(tiles(M)):
+        out[m] = table[ids[m]]
+
+
+@kernel(grad=True, deterministic=True)
+def ordered_lookup(table: f32[V], ids: i32[M], out: Out[f32[M]]):
+    lookup(table, ids, out)

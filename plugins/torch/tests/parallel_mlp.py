@@ -52,4 +52,20 @@ torch.testing.assert_close(columns.full_tensor(), 2 * gain)
 
 # Every cell counts towards a global norm, so no part can be done alone.
 torch.testing.assert_close(ops.unit_norm(distribute_tensor(x, mesh, [Shard(0)])).full_tensor(), x / x.norm())
+
+# Derived gradients follow the forward's rules, so rows stay where they are and a weight's gradient is partial.
+kernels = layers_package.kernels
+for function, wholes, places in (
+    (kernels.gain_norm, (x.view(3, 3, 24), gain), (Shard(1), Replicate())),
+    (kernels.project, (x, up), (Replicate(), Shard(1))),
+):
+    leaves = [each.clone().requires_grad_() for each in wholes]
+    parts = [distribute_tensor(each, mesh, [place]) for each, place in zip(leaves, places, strict=True)]
+    with CommDebugMode() as communication:
+        result = function(*parts)
+        gradients = torch.autograd.grad(result, parts, result.detach())
+    assert communication.get_total_counts() == 0
+    assert [each.placements for each in gradients] == [(p if p.is_shard() else Partial(),) for p in places]
+    expected = torch.autograd.grad(result := function(*leaves), leaves, result.detach())
+    torch.testing.assert_close(tuple(each.full_tensor() for each in gradients), expected, rtol=1e-4, atol=1e-4)
 torch.distributed.destroy_process_group()

@@ -1,7 +1,9 @@
 """A built package as PyTorch operators."""
 
+import functools
 import importlib
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import pytest
 import tilewheel_torch
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 HERE = Path(__file__).parent
 
@@ -56,6 +59,7 @@ def random(*shape, **settings):
         ("scale_", lambda: (random(7), 3.0)),
         ("unit_norm", lambda: (random(5, 19),)),
         ("diffuse", lambda: (random(7), 2)),
+        ("gain_norm", lambda: (random(2, 5, 19, requires_grad=True), random(19, requires_grad=True))),
     ],
 )
 def test_opcheck(ops, name, make):
@@ -102,7 +106,7 @@ def test_a_write_in_place_has_no_gradient(ops, wrap):
         return ops.add_norm(x * 2, residual := residual * 2).sum() + residual.sum()
 
     for name, needs in (("x", (True, False)), ("residual", (False, True))):
-        with pytest.raises(RuntimeError, match=f"'{name}' requires grad.*an Out in place of the InOut 'residual'"):
+        with pytest.raises(RuntimeError, match=f"'{name}' requires grad, and there is no backward kernel"):
             wrap(loss)(*(random(2, 3, requires_grad=each) for each in needs))
     weight, saved = random(3, requires_grad=True), random(3)
     product = (weight * saved).sum()
@@ -159,6 +163,93 @@ def test_kernels_of_several_phases(ops):
     torch.testing.assert_close(ops.unit_norm(x), x / x.norm())
     ops.diffuse(heat, 2)
     assert heat.tolist() == [1, 0, 2, 0, 1]
+
+
+def layer(kernels):
+    return lambda x, gain, weight: kernels.project(kernels.gain_norm(x, gain, eps=0.5), weight).sin()
+
+
+def reference(x, gain, weight):
+    return (torch.nn.functional.rms_norm(x, gain.shape, gain, 0.5) @ weight).sin()
+
+
+def with_gradients(function, *shapes):
+    leaves = [random(*shape, requires_grad=True) for shape in shapes]
+    result = function(*leaves)
+    return result, torch.autograd.grad((result * random(*result.shape)).sum(), leaves)
+
+
+def agree(function, expected, *shapes):
+    torch.testing.assert_close(*(with_gradients(each, *shapes) for each in (function, expected)), rtol=1e-4, atol=1e-4)
+
+
+WRAPPERS = {
+    "eager": lambda f: f,
+    "aot_eager": functools.partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager"),
+    "checkpoint": lambda f: functools.partial(checkpoint, f, use_reentrant=False),
+    "inductor": functools.partial(torch.compile, fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("how", [*list(WRAPPERS)[:-1], pytest.param("inductor", marks=pytest.mark.full)])
+def test_a_plain_call_with_derived_gradients(kernels, ops, how):
+    agree(WRAPPERS[how](layer(kernels)), reference, (5, 19), (19,), (19, 3))
+
+    def twice(step):
+        return lambda x, state: step(x, state := state * 2) + step(x, state) + state
+
+    def mix(x, state):
+        before = state.clone()
+        return state.copy_(before * x), before**2
+
+    agree(WRAPPERS[how](twice(lambda *a: kernels.mix(*a)[1])), twice(lambda *a: mix(*a)[1]), (7,), (7,))
+
+
+@pytest.mark.parametrize("places", [(1, None, None), (None, 0, None), (0, None, 2)])
+def test_vmap(kernels, ops, places):
+    pairs = zip(((5, 19), (19,), (19, 3)), places, strict=True)
+    shapes = [shape if place is None else (*shape[:place], 4, *shape[place:]) for shape, place in pairs]
+    agree(torch.vmap(layer(kernels), places), torch.vmap(reference, places), *shapes)
+    per_sample = (torch.func.grad(lambda *a, f=f: f(*a).sum(), (0, 1, 2)) for f in (layer(kernels), reference))
+    found = (torch.vmap(each, places)(*(random(*shape) for shape in shapes)) for each in per_sample)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["eager", "aot_eager"])
+def test_autocast(kernels, ops, how):
+    x, gain, weight = random(5, 19, requires_grad=True), random(19), random(19, 3, requires_grad=True)
+    kernels.project(x.detach(), weight.detach())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ops.gain_norm(x.bfloat16(), gain).dtype == torch.float32
+        assert kernels.project(x.detach(), weight.detach()).dtype == torch.bfloat16
+        found, expected = WRAPPERS[how](layer(kernels))(x, gain, weight), reference(x, gain, weight)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(each.sum(), (x, weight)) for each in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("owner", ["kernels", "ops"])
+def test_second_derivatives_and_unordered_sums_are_refused(request, ops, owner):
+    functions, x, ids = request.getfixturevalue(owner), random(3, requires_grad=True), torch.zeros(9, dtype=torch.int32)
+    (first,) = torch.autograd.grad(functions.gain_norm(x, x.detach()).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="cannot differentiate twice"):
+        torch.autograd.grad((first * x).sum(), x)
+    torch.use_deterministic_algorithms(True)
+    try:
+        functions.gain_norm(x, x).sum().backward()
+        assert torch.autograd.grad(functions.ordered_lookup(x, ids).sum(), x)[0].tolist() == [9, 0, 0]
+        with pytest.raises(RuntimeError, match=r"lookup_backward adds floats in no fixed order.*deterministic=True"):
+            functions.lookup(x, ids).sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_kernel_from_its_source():
+    pytest.importorskip("tilewheel")
+    source = runpy.run_path(str(HERE / "layers.py"))["gain_norm"]
+    tilewheel_torch.register(source, "from_source")
+    compiled = torch.compile(lambda x, gain: source(x, gain) * 2, fullgraph=True, backend="aot_eager")
+    agree(compiled, lambda x, gain: torch.nn.functional.rms_norm(x, [7], gain, 1e-6) * 2, (2, 3, 7), (7,))
 
 
 def test_a_second_module_overwrites_no_operator_and_a_reloaded_one_replaces_its_own(kernels):

@@ -5,10 +5,17 @@ from __future__ import annotations
 import math
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from tilewheel_torch.autograd import check_determinism
+from tilewheel_torch.gradients import Callee, Named, packed
+
+Rule = Mapping[str, Any]
+"""How each operand lies when a call is split along one Dim: the place of that extent, "whole" or "partial"."""
 
 DTYPES = {
     **{"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16},
@@ -71,14 +78,15 @@ class Operator:
     def __init__(self, library: torch.library.Library, kernel: Any, description: Mapping[str, Any]) -> None:
         self.library = library
         self.name = f"{library.ns}.{kernel.__name__}"
-        self._kernel = kernel
+        self.kernel = kernel
         self._choices = description["choices"]
         parameters = [Parameter(*map(entry.get, Parameter._fields)) for entry in description["parameters"]]
         self._batches = description.get("batches", ())
         self.inputs = [p for p in parameters if p.shape is not None and (p.mode in ("In", "InOut") or p.is_nullable)]
         self.outputs = [p for p in parameters if p.shape is not None and p not in self.inputs]
         self.mutated = [p.name for p in self.inputs if p.mode != "In"]
-        self._written = [p.name for p in parameters if p.mode != "In"]
+        self.has_dots = bool(description.get("has_dots"))
+        self._thread = threading.local()
         scalars = sorted((p for p in parameters if p.shape is None), key=_has_default)
         given = {part for p in self.inputs if not p.is_nullable for part in (p.dtype, *(p.shape or ()))}
         needed = {dim: "SymInt" for p in self.outputs for extent in p.shape or () for dim in _dims(extent)}
@@ -86,6 +94,12 @@ class Operator:
         self.extras = {name: kind for name, kind in needed.items() if name not in given}
         self.names = [*(p.name for p in self.inputs), *self.extras, *(p.name for p in scalars)]
         self._defaults = {p.name: p.default for p in scalars}
+        is_unordered = description.get(
+            "is_unordered", any(p.mode == "Accumulate" and "f" in p.dtype for p in parameters)
+        )
+        self.callee = Callee(
+            self.name, parameters, tuple(self.extras), self.run, lambda: is_unordered, bool(description["backward"])
+        )
 
         declared = []
         for n, p in enumerate(self.inputs):
@@ -121,10 +135,40 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*args)
 
+    def run(self, bound: Named) -> Any:
+        """A call of the operator with the kernel's own arguments, which returns what the kernel would."""
+        if missing := [name for name in self.extras if name not in bound and len(self._choices.get(name, ())) != 1]:
+            raise TypeError(f"{self.name}: no other argument gives {missing[0]}; add {missing[0]}=...")
+        given = {**{name: self._choices[name][0] for name in self.extras if name not in bound}, **bound}
+        given |= {
+            name: DTYPES.get(str(given[name]), given[name]) for name in self.extras if self.extras[name] != "SymInt"
+        }
+        results = self.overload(*map(given.get, self.names))
+        made = dict(
+            zip((p.name for p in self.outputs), results if isinstance(results, tuple) else (results,), strict=False)
+        )
+        return packed([made[name] if name in made else bound[name] for name in self.callee.returned(bound)])
+
+    def is_running(self) -> bool:
+        """Whether this thread is in the operator's body, whose call of the kernel is not to come back here."""
+        return getattr(self._thread, "is_running", False)
+
+    def dtypes(self, name: str) -> list[torch.dtype]:
+        return [DTYPES[each] for each in self._choices.get(name, [name])]
+
+    def axes(self, parameter: Parameter, place: int, sizes: Named) -> range:
+        """Those of a tensor that an extent of its annotation stands for."""
+        counts = [len(sizes[e]) if isinstance(sizes.get(e), tuple) else 1 for e in parameter.shape or ()]
+        return range(sum(counts[:place]), sum(counts[: place + 1]))
+
+    def keywords(self, arguments: Named) -> Named:
+        """`sizes`, with a number for a Batch."""
+        return {name: _evaluate(name, sizes) for sizes in [self.sizes(arguments)] for name in sizes}
+
     def _kind(self, parameter: Parameter) -> str:
         if parameter.flag:
             return type(parameter.flag[0]).__name__
-        dtypes = [DTYPES[name] for name in self._choices.get(parameter.dtype, [parameter.dtype])]
+        dtypes = self.dtypes(parameter.dtype)
         return "Scalar" if any(d.is_floating_point for d in dtypes) else "bool" if dtypes == [torch.bool] else "SymInt"
 
     def _scalar(self, parameter: Parameter) -> str:
@@ -146,7 +190,7 @@ class Operator:
 
     def sizes(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each Dim and `one_of` that `arguments` give."""
-        known = {name: arguments[name] for name in self.extras}
+        known = {name: arguments[name] for name in self.extras if name in arguments}
 
         def unknown(parameter: Parameter) -> list[str]:
             return [extent for extent in parameter.shape or () if extent in self._batches and extent not in known]
@@ -180,9 +224,8 @@ class Operator:
             p.name: make([*shape(p)], dtype=DTYPES.get(p.dtype) or known[p.dtype], device=device) for p in self.outputs
         }
 
-    def returned(self, tensors: Mapping[str, torch.Tensor]) -> Any:
-        results = tuple(tensors[parameter.name] for parameter in self.outputs)
-        return results[0] if len(results) == 1 else results or None
+    def returned(self, tensors: Named) -> Any:
+        return packed([tensors[parameter.name] for parameter in self.outputs])
 
     def _shapes(self, *args: Any) -> Any:
         return self.returned(self.allocate(torch.empty, self.bind(args)))
@@ -192,10 +235,11 @@ class Operator:
         arguments |= {name: box.item() for name in self._floats if isinstance(box := arguments[name], torch.Tensor)}
         # Where it can, the kernel allocates: it knows which outputs need no clearing.
         outputs = self.allocate(torch.zeros, arguments) if self.extras or not self.inputs else {}
-        with torch.no_grad():
-            results = self._kernel(
-                **{name: value for name, value in arguments.items() if name not in self.extras}, **outputs
-            )
-        results = results if isinstance(results, tuple) else (results,)
-        written = [name for name in self._written if name in arguments or name not in self.mutated]
-        return self.returned(dict(zip(written, results, strict=False)))
+        check_determinism(self.callee)
+        self._thread.is_running = True
+        try:
+            with torch.no_grad():
+                results = self.kernel(**{n: each for n, each in arguments.items() if n not in self.extras}, **outputs)
+        finally:
+            self._thread.is_running = False
+        return self.returned(self.callee.named(arguments, results))

@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewheel_torch.operators import Operator
-
-Rule = Mapping[str, int | str]
+from tilewheel_torch.operators import Operator, Rule
 
 
 def register_shardings(operator: Operator, shardings: Mapping[str, Rule]) -> None:
@@ -18,9 +16,6 @@ def register_shardings(operator: Operator, shardings: Mapping[str, Rule]) -> Non
         return
     from torch.distributed.tensor import DTensor, Replicate
     from torch.distributed.tensor.experimental import register_sharding
-
-    # A Dim that is passed as a number would stay whole in every part.
-    rules = [defaultdict(lambda: "whole"), *(rule for dim, rule in shardings.items() if dim not in operator.extras)]
 
     def strategies(*args: Any) -> list[tuple[list[Any], list[Any]]]:
         others = [Replicate() if hasattr(arg, "placements") else None for arg in args[len(operator.inputs) :]]
@@ -30,17 +25,30 @@ def register_shardings(operator: Operator, shardings: Mapping[str, Rule]) -> Non
                 [_placement(rule[parameter.name]) for parameter in operator.outputs],
                 [*(arg and _placement(rule[parameter.name]) for parameter, arg in given), *others],
             )
-            for rule in rules
+            for rule in _rules(operator, shardings, args)
         ]
 
     def in_place(kind: type, overload: Any, types: object, args: Sequence[Any], keywords: object) -> Any:
-        return _run_in_place(operator, rules, overload, args)
+        return _run_in_place(operator, _rules(operator, shardings, args), overload, args)
 
     for overload in filter(None, (operator.overload, operator.boxed)):
         if operator.mutated:
             torch.library.register_torch_dispatch(overload, DTensor, in_place, lib=operator.library)
         elif operator.outputs:
             register_sharding(overload)(strategies)
+
+
+def _rules(operator: Operator, shardings: Mapping[str, Rule], args: Sequence[Any]) -> list[Rule]:
+    """With the tensors' own axes for places. Each extent of a Batch has a rule."""
+    shapes = {each.name: arg for each, arg in zip(operator.inputs, args, strict=False) if arg is not None}
+    sizes = operator.sizes({name: torch.empty([1] * len(arg.shape), device="meta") for name, arg in shapes.items()})
+    rules: list[Rule] = [defaultdict(lambda: "whole")]
+    # A Dim that is passed as a number would stay whole in every part.
+    for dim, rule in ((dim, rule) for dim, rule in shardings.items() if dim not in operator.extras):
+        split = [each for each in (*operator.inputs, *operator.outputs) if isinstance(rule.get(each.name), int)]
+        for place in range(len(sizes[dim]) if isinstance(sizes.get(dim), tuple) else 1):
+            rules.append({**rule, **{p.name: operator.axes(p, rule[p.name], sizes).start + place for p in split}})
+    return rules
 
 
 def _placement(outcome: int | str) -> Any:

@@ -1,0 +1,1 @@
+../../../core/tilewheel/call/runtime/autograd.py
