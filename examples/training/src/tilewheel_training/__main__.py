@@ -1,0 +1,3 @@
+from tilewheel_training.finetune import main
+
+raise SystemExit(main())

@@ -1,0 +1,85 @@
+"""What a Llama does besides its plain matrix products, and AdamW. Every backward kernel is derived."""
+
+# pyright: reportInvalidTypeForm=false
+from tilewheel import (
+    Batch, Dim, InOut, Out, bf16, dims, exp, f32, full, grid, i32, i64, indices, inf, kernel, log, maximum, one_of,
+    rsqrt, sigmoid, sqrt, tiles, where, zeros,
+)  # fmt: skip
+
+T = one_of(bf16, f32)
+Rows = Batch("Rows")
+B, S, H, G, N, V = dims("B S H G N V")
+D = Dim("D", one_of=(64, 128))
+
+
+@kernel(grad=True)
+def rms_norm(x: T[Rows, N], weight: T[N], out: Out[T[Rows, N]], eps: f32 = 1e-6):
+    for m in grid(tiles(Rows)):
+        row = x[m, :]
+        out[m, :] = row * rsqrt((row * row).mean(N) + eps) * weight[:]
+
+
+@kernel(grad="x")
+def rope(x: T[B, S, H, D], cos: T[B, S, D // 2], sin: T[B, S, D // 2], out: Out[T[B, S, H, D]]):
+    """Turns each pair of a head's two halves."""
+    for b, s, h in grid(range(B), tiles(S), tiles(H)):
+        i = indices(D // 2)
+        first, second = x[b, s, h, i], x[b, s, h, i + D // 2]
+        out[b, s, h, i] = first * cos[b, s, i] - second * sin[b, s, i]
+        out[b, s, h, i + D // 2] = second * cos[b, s, i] + first * sin[b, s, i]
+
+
+@kernel(grad=True)
+def swiglu(gate: T[Rows], up: T[Rows], out: Out[T[Rows]]):
+    for n in grid(tiles(Rows)):
+        out[n] = gate[n] * sigmoid(gate[n]) * up[n]
+
+
+def softmax_step(scores, n, peak, total):
+    """Gives the new maximum and sum, this tile's weights, and the factor by which earlier ones fade."""
+    higher = maximum(peak, scores.max(n))
+    weights, fade = exp(scores - higher), exp(peak - higher)
+    return higher, total * fade + weights.sum(n), weights, fade
+
+
+@kernel(grad=True)
+def attention(q: T[B, S, H, D], k: T[B, S, G, D], v: T[B, S, G, D], out: Out[T[B, S, H, D]]):
+    """Causal. Each of the G heads of keys and values serves H / G of the queries'."""
+    assert H % G == 0, "the heads of the queries must divide among those of the keys"
+    for b, h, m in grid(range(B), range(H), tiles(S)):
+        query, g = q[b, m, h, :], h // (H // G)
+        peak, total, acc = full(f32.min, m), zeros(m), zeros(m, D)
+        for n in tiles(m.stop):
+            scores = where(n <= m, query @ k[b, n, g, :] * D**-0.5, -inf)
+            peak, total, weights, fade = softmax_step(scores, n, peak, total)
+            acc = acc * fade + weights.to(T) @ v[b, n, g, :]
+        out[b, m, h, :] = acc / total
+
+
+@kernel(grad=True)
+def linear_cross_entropy(x: T[Rows, N], weight: T[V, N], labels: i64[Rows], loss: Out[f32[Rows]]):
+    """The loss of each row's logits `x @ weight.T`, or 0 where its label is negative."""
+    for m in grid(tiles(Rows)):
+        assert (labels[m] < V).all(), "a label is past the vocabulary"
+        label = labels[m].to(i32)
+        peak, total, picked = full(f32.min, m), zeros(m), zeros(m)
+        for v in tiles(V):
+            logits = zeros(m, v)
+            for n in tiles(N):
+                logits += x[m, n] @ weight[v, n]
+            peak, total, _, _ = softmax_step(logits, v, peak, total)
+            picked += where(v == label, logits, 0).sum(v)
+        loss[m] = where(label >= 0, peak + log(total) - picked, 0)
+
+
+@kernel
+def adamw(
+    weight: InOut[T[Rows]], gradient: T[Rows], mean: InOut[T[Rows]], square: InOut[T[Rows]],
+    kept: f32, rate: f32, new_mean: f32, new_square: f32, debias: f32, eps: f32,
+):  # fmt: skip
+    """`kept` is what decay leaves of a weight, and `new_mean` and `new_square` are 1 − beta."""
+    for n in grid(tiles(Rows)):
+        g = gradient[n]
+        first, second = mean[n] + (g - mean[n]) * new_mean, square[n] + (g * g - square[n]) * new_square
+        mean[n], square[n] = first, second
+        weight[n] = weight[n] * kept - rate * first / (sqrt(second) * debias + eps)
