@@ -29,12 +29,14 @@ def test_they_cover_the_language():
     named = [name for name, op in ir.OPS.items() if op.doc] + [f"atomic_{name}" for name in ir.ATOMICS]
     named += [*ir.REDUCTIONS, "cumsum", "bitcast", "dot", "dot_scaled", "padded", "paged", "source", "sink", "fence"]
     named += ["shuffle", "shuffle_xor", "shuffle_up", "shuffle_down", "ballot", "len", "one_of", "shared", "indices"]
+    named += ["at", "scan", "sort", "argsort", "topk", "random_bits", "reversed", "Batch"]
+    assert all(word in text for word in ("break", "continue", "return", "Literal[", "| None", "at_most="))
     assert [name for name in named if f"{name}(" not in text] == []
     assert {operand.dtype for each in kernels for operand in each.operands} == set(ir.DTYPES)
     assert {0, 1, 13, 33, 65, 129, 256, 4097} <= {extent for each in kernels for extent in each.extents.values()}
     tagged = {feature for each in kernels for feature in each.features}
     by_text = {"64-bit integers", "8-bit floats", "f64", "bit counts", "conversions", "elementwise", "literals"}
-    assert {case.feature for case in CASES} - tagged == by_text | {"jumps", "run-time coefficients", "short tiles"}
+    assert {case.feature for case in CASES} - tagged == by_text | {"run-time coefficients", "short tiles"}
 
 
 @pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.full) for start in range(60, 1200, 60))])

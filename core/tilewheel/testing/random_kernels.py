@@ -44,10 +44,12 @@ class RandomKernel:
     seed: int
     """Of the operands' values."""
     scalars: Mapping[str, int] = field(default_factory=dict)
-    variant: Mapping[str, DType] = field(default_factory=dict)
+    variant: Mapping[str, ir.Choice] = field(default_factory=dict)
     other_extents: Mapping[str, int] | None = None
     """Those of a second call of the same compiled kernel."""
     features: frozenset[str] = frozenset()
+    batch: str | None = None
+    """A Dim that the backend gets as two extents."""
 
     def __repr__(self) -> str:
         calls = " and then ".join(str(dict(extents)) for extents in self._calls)
@@ -111,6 +113,15 @@ class RandomKernel:
         self._compare(self._interpret(self.extents, fine, False), results[0], "the interpreter at another tile size")
         return results
 
+    def _spread(self, array: Array, operand: Operand) -> Array:
+        """A view with two extents in place of the Batch."""
+        if self.batch not in operand.shape:
+            return array
+        shape, place = list(array.shape), operand.shape.index(self.batch)
+        outer = next(factor for factor in (3, 2, 1) if shape[place] % factor == 0)
+        shape[place : place + 1] = outer, shape[place] // outer
+        return array.reshape(shape)
+
     def _compare(self, results: Sequence[Array], expected: Sequence[Array], label: str) -> None:
         written = [operand for operand in self.operands if operand.mode]
         for operand, got, want in zip(written, results, expected, strict=True):
@@ -138,8 +149,11 @@ class RandomKernel:
         function = compile(self.load())
 
         def call(extents: Mapping[str, int], expected: Sequence[Array]) -> None:
-            results = function(**self.keywords(extents))
-            self._compare(results if isinstance(results, tuple) else (results,), expected, "the backend")
+            given = self.keywords(extents)
+            given |= {each.name: self._spread(given[each.name], each) for each in self.operands if each.name in given}
+            results = function(**given)
+            shaped = list(map(self._spread, expected, (each for each in self.operands if each.mode)))
+            self._compare(results if isinstance(results, tuple) else (results,), shaped, "the backend")
 
         is_wild = "indices out of range" in self.features
         for extents, expected in zip(self._calls[:calls], self.expected, strict=False):
@@ -172,9 +186,8 @@ class Recipe:
         }
         others |= {"V": max(others["V"], 1)} if "V" in others else {}
         operands, features = tuple(writer.operands), frozenset(writer.features)
-        return RandomKernel(
-            source, operands, writer.extents, choices.byte(), writer.scalars, writer.variant, others, features
-        )
+        given = writer.extents, choices.byte(), writer.scalars, writer.variant
+        return RandomKernel(source, operands, *given, others, features, writer.batch)
 
     def seeded(self, random: Random) -> RandomKernel:
         return self.make(Choices(lambda: random.getrandbits(8)))

@@ -10,7 +10,18 @@ Item = TypeVar("Item")
 
 class Choices:
     def __init__(self, byte: Callable[[], int]) -> None:
-        self.byte = byte
+        self._draw, self._last = byte, 0
+
+    def byte(self) -> int:
+        self._last = self._draw()
+        return self._last
+
+    def variation(self, count: int) -> int:
+        """One of `count`, from the low bits of the last byte, which hardly count in its own decision.
+
+        It draws nothing, so a seed keeps the rest of its kernel.
+        """
+        return self._last % count
 
     def together(self, make: Callable[[], Item]) -> Item:
         """Marks the decisions of `make` as one part, which a shrinker may drop or move whole."""

@@ -13,7 +13,6 @@ from tilewheel.testing.random_source.accesses import Accesses
 from tilewheel.testing.random_source.terms import MODERATE, SMALL, Axis, Term, arithmetic, as_float, cast, ulp, within
 
 _BIT_FUNCTIONS = ("popcount({})", "clz({})", "ffs({})", "reverse_bits({})", "abs({})", "(~{})", "(-{})", "({} ** 3)")
-_MOST_SORTED = 300
 _ROUNDINGS = (
     *("abs({})", "(-{})", "floor({})", "ceil({} * 0.25)", "floor({} * 0.5)"),
     *("round({} * 0.5)", "trunc({} * 0.25)", "sign({})", "copysign({}, -1)"),
@@ -73,7 +72,9 @@ class Expressions(Accesses):
         """`x` after up to `most` elementwise steps."""
         for _ in range(self.choose.below(most + 1)):
             x = self.choose.together(lambda x=x: self.step(x, axes, 0, exact))  # type: ignore[misc]
-        return x
+        rows = [axis for axis in axes if axis.is_whole and axis in x.axes]
+        is_varied = self.choose.variation(4) == 3 and self.may_use("threads")
+        return self.rearranged(x, rows[0]) if rows and is_varied else x
 
     def step(self, x: Term, axes: Sequence[Axis], depth: int, exact: bool) -> Term:
         """One elementwise operation on `x`, and perhaps on other expressions of at most `depth`."""
@@ -182,7 +183,7 @@ class Expressions(Accesses):
         return replace(test, text=f"({test.text} {word} {other.text})", axes=test.axes | other.axes)
 
     def scan(self, x: Term, over: Axis, exact: bool) -> Term:
-        if self.may_use("threads") and over.extent <= _MOST_SORTED and self.choose.chance(0.3):
+        if self.may_use("threads") and self.choose.chance(0.3):
             return self.rearranged(x, over)
         self.features.add("scans")
         x = terms.summable(x, over.extent, exact) if x.dtype.is_float else x
@@ -197,15 +198,31 @@ class Expressions(Accesses):
         match kind:
             case "at":
                 return replace(x, text=f"{x.text}.at({over.name}, ({over.lanes} * 3 + shift) % {over.dim})")
+            case "scan" if self.choose.variation(2):
+                # The latest element that is marked, or else the first: its order matters.
+                latest = "lambda p, q: (where(q[1], q[0], p[0]), p[1] | q[1])"
+                pair = f"({x.text}, {over.lanes} % 5 == shift)"
+                return replace(x, text=f"scan({latest}, {pair}, over={over.name}, reverse={backwards})[0]")
             case "scan":
                 return replace(x, text=f"scan(maximum, {x.text}, over={over.name}, reverse={backwards})")
             case "sort":
                 return replace(x, text=f"{x.text}.sort({over.name}, descending={backwards})")
         return Term(f"{x.text}.argsort({over.name}, descending={backwards})", ir.i32, x.axes, over.extent)
 
+    def ranked(self, x: Term, over: Axis, gives_places: bool) -> Term:
+        """A sum of the largest third of a row, or of their places, with weights that tell their order."""
+        self.features.add("sorting")
+        x, ranks = x if gives_places else cast(within(x, SMALL, whole=True), ir.i32), self.fresh("ranks")
+        self.line(f"{ranks} = axis({over.dim} // 3)")
+        text = f"({x.text}.topk({over.name}, {ranks})[{int(gives_places)}] % 17 * ({ranks} % 3 + 1)).sum({ranks})"
+        return Term(text, ir.i32, x.axes - {over}, 17 * over.extent + 1)
+
     def reduce(self, x: Term, over: Axis, exact: bool, op: str = "") -> Term:
         sharp = not x.error
         op = op or self.choose.weighted(sum=4, max=2, min=1, argmax=sharp, argmin=sharp, any=sharp, all=sharp)
+        is_varied = self.choose.variation(8) == 7 and self.may_use("threads") and not self.in_threads
+        if is_varied and over.is_whole and sharp and op in ("max", "min", "argmax", "argmin"):
+            return self.ranked(x, over, op.startswith("arg"))
         self.features.add("argmax" if op.startswith("arg") else "reductions")
         if op == "sum" and x.dtype.is_float:
             x = terms.summable(x, over.extent, exact)

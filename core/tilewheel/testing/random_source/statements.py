@@ -115,6 +115,15 @@ class Statements(Expressions):
         self.terms.append(result)
         return result
 
+    def _jump(self, form: int, counter: Term, carried: Term) -> None:
+        """Forms 4 and 5 break, which makes the loop a `while`, and 6 and 7 continue."""
+        if form >= 6 or (form >= 4 and self.may_use("while")):
+            self.features.add("jumps")
+            is_plain = form % 2 or any(not axis.is_whole for axis in carried.axes)
+            test = f"{counter.text} == 1" if is_plain else f"({carried.text} > 8){'.any()' * bool(carried.axes)}"
+            with self.block(f"if {test}"):
+                self.line("continue" if form >= 6 else "break")
+
     def _carrying(self, kind: str, axes: Sequence[Axis], depth: int) -> Term:
         """A loop or an `if` that assigns one or two variables, each perhaps from the other."""
         self.features.add("carried loops" if kind == "range" else kind)
@@ -143,11 +152,15 @@ class Statements(Expressions):
                     arm()
         elif kind == "range":
             bounds = self.choose.pick(("3", "B", "shift", "4, shift, -2", "-1, 5, 2"))
-            with self.block(f"for {counter.text} in range({bounds})", counter, trips=3):
+            form = self.choose.variation(8)
+            over = f"reversed(range({bounds}))" if form in (1, 5) else f"range({bounds})"
+            with self.block(f"for {counter.text} in {over}", counter, trips=3):
+                self._jump(form, counter, carried[0])
                 arm()
         else:
             self.line(f"{counter.text} = shift")
             with self.block(f"while {counter.text} < 2", counter, trips=3):
+                self._jump(self.choose.variation(4) * 2 % 6, counter, carried[0])
                 arm()
                 self.line(f"{counter.text} += 1")
         return carried[0]
