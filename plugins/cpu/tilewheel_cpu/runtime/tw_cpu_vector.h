@@ -300,9 +300,9 @@ DEFINE_WHERE(u64, i64)
 
 // Steps of a general scan, in runs of 2 * `half` lanes. The upper half of each run takes in the last lane of the lower.
 #define LANE_ENDING(lane, half) ((lane / (2 * half) * 2 * half + half - 1) % W)
-#define LANE_OF_HALF(lane, half) (lane & half ? W + lane : lane)
+#define LANE_BY_HALF(lane, half) (lane & half ? W + lane : lane)
 #define LOWER_END(x, half) SHUFFLE(x, x, EACH_LANE(LANE_ENDING, half))
-#define HALVES(lower, upper, half) SHUFFLE(lower, upper, EACH_LANE(LANE_OF_HALF, half))
+#define HALVES(lower, upper, half) SHUFFLE(lower, upper, EACH_LANE(LANE_BY_HALF, half))
 #define LAST_LANE(x) LOWER_END(x, W)
 #define EACH_HALF(...) \
   { enum { half = 1 }; __VA_ARGS__ } \
