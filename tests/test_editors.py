@@ -81,6 +81,7 @@ def package(tmp_path_factory):
     main(["init", str(root)])
     folder = root / "src/mypkg"
     shutil.copy(CHECKOUT / "examples/kernels/src/tilewheel_examples/kernels.py", folder / "examples.py")
+    shutil.copy(CHECKOUT / "examples/library/src/tilewheel_library/kernels.py", folder / "library.py")
     (more := folder / "more.py").write_text((folder / "kernels.py").read_text() + KERNELS)
     file = load(KernelFile(more, folder, "more"))
     signatures = {name: describe_signature(kernel.signature, name) for name, kernel in file.kernels.items()}
