@@ -10,10 +10,10 @@ Item = TypeVar("Item")
 
 class Choices:
     def __init__(self, byte: Callable[[], int]) -> None:
-        self._draw, self._last = byte, 0
+        self._source, self._last = byte, 0
 
     def byte(self) -> int:
-        self._last = self._draw()
+        self._last = self._source()
         return self._last
 
     def variation(self, count: int) -> int:
