@@ -24,6 +24,6 @@ plugins:
 nav:
   - index.md
   - Learning: [tutorial.md, coming-from.md, debugging.md]
-  - Using: [language.md, reference.md, calling.md, gradients.md, pytorch.md, packaging.md, tools.md]
+  - Using: [language.md, reference.md, calling.md, gradients.md, pytorch.md, jax.md, packaging.md, tools.md]
   - Targets: [features.md, cpu.md, cuda.md, msl.md, tensix.md, dm.md, benchmarks.md]
   - Inside: [architecture.md, backends.md, simt.md, reliability.md]
