@@ -1,4 +1,4 @@
-"""Small edits of a log-sum-exp on the CPU, each beside the plain kernel. They should all keep its single sweep.
+"""Small edits of a log-sum-exp and of a histogram on the CPU, each beside the plain kernel.
 
 Run as `python -m benchmarks.cpu_edits`.
 """
@@ -13,12 +13,26 @@ from pathlib import Path
 import numpy as np
 import tilewheel as tw
 
+from benchmarks.edited_kernels import EDITS
 from benchmarks.timing import OURS, Contestants, Result, race
 
 KERNELS = runpy.run_path(str(Path(__file__).parents[1] / "plugins/cpu/tests/test_cpu_sweeps.py"))
 
 
 def measure() -> Iterator[Result]:
+    yield from _log_sum_exps()
+    yield from _histograms()
+
+
+def _histograms() -> Iterator[Result]:
+    x, bins = np.random.default_rng(0).integers(0, 256, 1 << 24, np.uint8), np.zeros(256, np.int32)
+    calls = {name: functools.partial(tw.compile(each, "cpu"), x, bins) for name, each in EDITS["histogram"].items()}
+    plain = calls.pop("as it is")
+    for name, call in calls.items():
+        yield race(f"histogram, {name}", 1e-9 * x.size, "Gelement/s", {OURS: call, "plain": plain}, target=0.9)
+
+
+def _log_sum_exps() -> Iterator[Result]:
     x = np.random.default_rng(0).standard_normal((128, 128256), np.float32)
     sums, rows = np.empty(len(x), np.float32), np.empty_like(x)
     halve = tw.compile(KERNELS["scaled"], "cpu")

@@ -56,7 +56,7 @@ _EDITS = (
 
 
 class Draw:
-    """Two draws that differ only in `variant` are one job, spelt in two ways."""
+    """Two draws that differ only in `variant` are one job, spelt in two ways. "meta" is a GPU with no data."""
 
     def __init__(self, seed: int, device: str, variant: int = 0, is_small: bool = False) -> None:
         self.device, self.variant, self.is_small = device, variant, is_small
@@ -64,7 +64,7 @@ class Draw:
         self.spellings: list[str] = []
         self.drawn_edit = _UNEDITED
         self._random = random.Random(f"job {seed}")
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
         self._layout: str | None = None
 
     def choose(self, name: str, *options: Choice) -> Choice:

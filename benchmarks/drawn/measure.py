@@ -116,7 +116,7 @@ def measure(seed: int, settings: Settings, is_timed: bool = True) -> Row:
         return row
     if is_timed:
         time_of = _on_cpu if settings.device == "cpu" else _on_gpu
-        with _undisturbed():
+        with undisturbed():
             turns = [{name: time_of(call) for name, call in (ours | peers).items()} for _ in range(_TURNS)]
         row.ours, row.peers = ({name: min(turn[name] for turn in turns) for name in each} for each in (ours, peers))
     return row
@@ -154,7 +154,7 @@ def _compare(name: str, results: Any, expected: Sequence[torch.Tensor], argument
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """On Linux, gives the caller a core that no worker shares, and all threads the top priority if that is allowed.
 
     A worker of OpenMP that wakes on the caller's core spins there for a whole time slice, which would flatter us.

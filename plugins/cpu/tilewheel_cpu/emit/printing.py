@@ -165,6 +165,7 @@ def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
     threads = "tw_cpu_threads_for(cycles)"
     threads = f"minimum_i32({options.threads}, {threads})" if options.threads else threads
     code.line(f"tw_cpu_job job = {{.run = run, .call = call, .threads = {threads}, .cycles = cycles}};")
+    code.line(f'job.name = "{program.symbol}";')
     with code.block("const tw_cpu_split levels[] =", "};"):
         for level in sharing.levels:
             if isinstance(level, ir.Range):

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <time.h>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -12,6 +13,7 @@
 tw_cpu_level tw_cpu_isa;
 bool tw_cpu_has_bf16_dot, tw_cpu_has_byte_dot, tw_cpu_gains_by_streaming;
 static const tw_cpu_pool* pool;
+static bool is_traced;
 static const char* const names[] = {"baseline", "avx2", "avx512"};
 
 static tw_cpu_level host_level(void) {
@@ -50,6 +52,7 @@ tw_status tw_cpu_init(char* error) {
   }
   const tw_cpu_level host = host_level();
   tw_cpu_isa = host < limit ? host : limit;
+  is_traced = getenv("TILEWHEEL_CPU_TRACE") && *getenv("TILEWHEEL_CPU_TRACE");
   pool = tw_cpu_find_pool();
   return TW_OK;
 }
@@ -173,7 +176,7 @@ static void run_instances(void* job, int64_t first, int64_t stop, char* scratch)
 #endif
 }
 
-tw_status tw_cpu_run(tw_cpu_job* job) {
+static tw_status run_job(tw_cpu_job* job) {
   if (job->instances == INT64_MAX) {
     snprintf(job->call->error, TW_ERROR_SIZE, "the grid has over 2**63 instances");
     return TW_BAD_ARGUMENT;
@@ -193,6 +196,17 @@ tw_status tw_cpu_run(tw_cpu_job* job) {
   snprintf(job->call->error, TW_ERROR_SIZE, "no memory for %zu bytes of tiles; loop over tiles() in place of `:`",
            job->scratch_bytes);
   return TW_NO_MEMORY;
+}
+
+tw_status tw_cpu_run(tw_cpu_job* job) {
+  if (!is_traced || !job->name) return run_job(job);
+  struct timespec start, stop;
+  clock_gettime(CLOCK_MONOTONIC, &start);
+  const tw_status status = run_job(job);
+  clock_gettime(CLOCK_MONOTONIC, &stop);
+  fprintf(stderr, "%s: %lld instances on %d threads; estimated %.0f cycles; took %.0f ns\n", job->name,
+          (long long)job->instances, job->threads, job->cycles, 1e9 * (stop.tv_sec - start.tv_sec) + stop.tv_nsec - start.tv_nsec);
+  return status;
 }
 
 enum { TRIES_BEFORE_YIELDING = 2000 };

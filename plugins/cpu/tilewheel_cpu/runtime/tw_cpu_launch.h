@@ -31,6 +31,7 @@ typedef struct tw_cpu_job tw_cpu_job;
 struct tw_cpu_job {
   void (*run)(tw_cpu_job* job, int64_t first, int64_t stop, char* scratch);
   const tw_call* call;
+  const char* name;
   const int64_t* tile_sizes;
   int64_t instances;
   size_t scratch_bytes;  // for each thread, 64-byte aligned

@@ -81,16 +81,27 @@
     move(bits, vector, at, (numbers){EACH_LANE(LANE_NUMBER, )} < (int##bits##_t)lanes); \
   } while (0)
 #define MASKED_LOAD(bits, x, at, mask) __asm__("vmaskmovps %1, %2, %0" : "=x"(x) : "m"(*(const __typeof__(x)*)(at)), "x"(mask))
-#define MASKED_STORE(bits, x, at, mask) __asm__("vmaskmovps %1, %2, %0" : "+m"(*(__typeof__(x)*)(at)) : "x"(x), "x"(mask))
 #endif
-#define MASKED_PART(bits, x, at, lanes, move) MASKED(bits, x, at, lanes, MASKED_##move)
+#define MASKED_PART(bits, x, at, lanes, move) MASKED_PART_##move(bits, x, at, lanes)
+#define MASKED_PART_LOAD(bits, x, at, lanes) MASKED(bits, x, at, lanes, MASKED_LOAD)
+// AVX2's masked store takes AMD's cores longer than a few plain ones.
+#if REGISTER_BYTES == 64
+#define MASKED_PART_STORE(bits, x, at, lanes) MASKED(bits, x, at, lanes, MASKED_STORE)
+#else
+#define MASKED_PART_STORE(bits, x, at, lanes) COPIED_PART(bits, x, at, lanes, STORE)
+#endif
 #define COPIED_PART(bits, x, at, lanes, move) COPIED_##move(x, at, (lanes) * sizeof *(at))
 #define COPIED_LOAD(x, at, bytes)                                          \
   do {                                                                     \
     if (sizeof x > 16) __builtin_memcpy(&x, at, bytes);                    \
     else x = BITCAST(read_words(at, bytes), two_words, __typeof__(x));     \
   } while (0)
-#define COPIED_STORE(x, at, bytes) __builtin_memcpy(at, &x, bytes)
+#define COPIED_STORE(x, at, bytes)                                                              \
+  do {                                                                                          \
+    const union { __typeof__(x) whole; two_words halves[2]; } all = {x};                        \
+    if (sizeof x > 32) __builtin_memcpy(at, &x, bytes);                                         \
+    else write_words(at, all.halves[0], all.halves[sizeof x > 16], (bytes) & (sizeof x - 1));   \
+  } while (0)
 #define BITCAST(x, From, To) (((union { From from; To to; }){.from = (x)}).to)
 
 // Up to 15 bytes, and then zeros. A copy through memory would stall the vector load that follows it.
@@ -102,6 +113,15 @@ INLINE two_words read_words(const void* from, int64_t bytes) {
   if (bytes >= 4) return (two_words){READ_AT(uint32_t, at) | READ_AT(uint32_t, at + bytes - 4) << 8 * (bytes - 4)};
   if (bytes >= 2) return (two_words){READ_AT(uint16_t, at) | READ_AT(uint8_t, at + bytes - 1) << 8 * (bytes - 1)};
   return (two_words){bytes > 0 ? READ_AT(uint8_t, at) : 0};
+}
+
+// Up to 31 bytes.
+INLINE void write_words(void* to, two_words low, two_words high, unsigned bytes) {
+  char* at = to;
+  if (bytes & 16) __builtin_memcpy(at, &low, 16), at += 16, low = high;
+  uint64_t word = low[0];
+  if (bytes & 8) __builtin_memcpy(at, &word, 8), at += 8, word = low[1];
+  UNROLLED(i, 3) if (bytes & 4 >> i) __builtin_memcpy(at, &word, 4 >> i), at += 4 >> i, word >>= 32 >> i;
 }
 
 #if TW_AVX512
