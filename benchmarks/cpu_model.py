@@ -49,7 +49,7 @@ def main(first: int = 0, count: int = len(FAMILIES)) -> None:
     usual = statistics.median(rates)
     errors = [math.exp(abs(math.log(rate / usual))) for rate in rates]
     print(f"At {usual:.2f} ns a cycle, the median estimate is off by {statistics.median(errors):.2f} ×,", end=" ")
-    print(f"nine in ten by at most {statistics.quantiles(errors, n=10)[-1]:.1f} ×, and the worst by {max(errors):.0f} ×")
+    print(f"nine in ten by at most {statistics.quantiles(errors, n=10)[-1]:.1f} ×, the worst by {max(errors):.0f} ×")
 
 
 if __name__ == "__main__":

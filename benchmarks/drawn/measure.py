@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import statistics
 import threading
@@ -28,7 +29,9 @@ _UNEQUAL_SHARE = 2e-3
 """Of integers that come from floats, which a tie or a rounding may decide."""
 _CACHE_BYTES = 256 << 20
 _TURNS, _SECONDS, _LONG_TURN = 3, 0.03, 0.1
-_TRIES, _MOST_WAITING = 4, 0.25
+_TRIES, _MOST_WAITING = 2, 0.25
+_FAR_BEHIND = 4
+"""A peer that takes this many times as long as another gets no more turns."""
 _PAUSE = 0.03
 """Between contestants, until the idle threads of the last one have stopped spinning."""
 
@@ -76,17 +79,30 @@ def family_of(seed: int) -> str:
 def prepare(seed: int, settings: Settings, row: Row) -> tuple[dict[str, Call], dict[str, Call]]:
     """Our spellings and the peers, each compiled and run once. Ours are checked against the formula."""
     ours: dict[str, Call] = {}
-    for variant in (0, 1):
-        draw = Draw(seed, settings.device, variant, settings.is_small)
-        job = FAMILIES[row.family](draw)
-        if variant == 0:
-            arguments, formula, row.notes = job.arguments, _edited(job, draw), ", ".join(draw.notes)
-            expected = formula(*map(_wider, arguments))
-        if (name := "+".join(draw.spellings) or "tilewheel") not in ours:
-            ours[name] = functools.partial(job.kernel, *arguments)
-            _compare(name, ours[name](), expected, arguments)
+    with _one_thread():
+        for variant in (0, 1):
+            # The second draw is only for its kernel.
+            draw = Draw(seed, settings.device, variant, settings.is_small or variant > 0)
+            job = FAMILIES[row.family](draw)
+            if variant == 0:
+                arguments, formula, row.notes = job.arguments, _edited(job, draw), ", ".join(draw.notes)
+                expected = formula(*map(_wider, arguments))
+            if (name := "+".join(draw.spellings) or "tilewheel") not in ours:
+                ours[name] = functools.partial(job.kernel, *arguments)
+                _compare(name, ours[name](), expected, arguments)
     peers: dict[str, Call] = {"eager": functools.partial(formula, *arguments)}
     return ours, peers | (_compiled(formula, arguments) if settings.compiles_peers and job.compiles else {})
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """On a busy machine, PyTorch's threads spend most of their time spinning for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def compile_peer(seed: int, settings: Settings) -> None:
@@ -116,9 +132,13 @@ def measure(seed: int, settings: Settings, is_timed: bool = True) -> Row:
         return row
     if is_timed:
         time_of = _on_cpu if settings.device == "cpu" else _on_gpu
+        row.ours, row.peers = dict.fromkeys(ours, math.inf), dict.fromkeys(peers, math.inf)
         with undisturbed():
-            turns = [{name: time_of(call) for name, call in (ours | peers).items()} for _ in range(_TURNS)]
-        row.ours, row.peers = ({name: min(turn[name] for turn in turns) for name in each} for each in (ours, peers))
+            for _ in range(_TURNS):
+                row.ours = {name: min(row.ours[name], time_of(call)) for name, call in ours.items()}
+                limit = _FAR_BEHIND * min(row.peers.values())
+                close = [name for name, seconds in row.peers.items() if seconds <= limit]
+                row.peers |= {name: min(row.peers[name], time_of(peers[name])) for name in close}
     return row
 
 

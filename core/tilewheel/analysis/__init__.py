@@ -26,6 +26,7 @@ from tilewheel.analysis.carries import (
     classify_carries,
     is_read_on_the_way,
 )
+from tilewheel.analysis.cells import are_same_cells, may_interleave, set_the_same_flag, shift
 from tilewheel.analysis.coverage import assigned_operands, covers, is_assigned, is_covered
 from tilewheel.analysis.dependence import Dependence, Source, data_dependent
 from tilewheel.analysis.features import HOST_OPS, beyond_tiles, is_host_operation
@@ -56,6 +57,7 @@ __all__ = [
     "ShiftedSum",
     "Source",
     "affine",
+    "are_same_cells",
     "assigned_operands",
     "beyond_tiles",
     "carried_sums",
@@ -77,11 +79,14 @@ __all__ = [
     "is_read_on_the_way",
     "is_thin",
     "is_uniform",
+    "may_interleave",
     "may_repeat",
     "refuse_shared_stores",
     "scalings",
     "separating_levels",
+    "set_the_same_flag",
     "shared_products",
+    "shift",
     "shifted_sums",
     "without_casts",
     "without_exact_casts",

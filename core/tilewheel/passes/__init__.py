@@ -1,6 +1,7 @@
 """Passes: named functions from IR to IR. The core runs some for every target, and backends list others among theirs."""
 
-from tilewheel.passes.across.folds import total_as_take
+from tilewheel.passes.across.folds import expand_totals, total_as_take
+from tilewheel.passes.batch import batch_sums
 from tilewheel.passes.compensate import (
     PLAIN_ADDS,
     add_exactly,
@@ -12,6 +13,7 @@ from tilewheel.passes.compensate import (
     most_steps,
     rounding_residue,
 )
+from tilewheel.passes.copies import copy_carries
 from tilewheel.passes.expand import (
     dot_as_sum,
     expand_arg_reductions,
@@ -39,13 +41,16 @@ __all__ = [
     "PLAIN_ADDS",
     "add_exactly",
     "as_range",
+    "batch_sums",
     "carry_sums_in_f64",
     "compensate_carries",
     "compensate_running_sums",
+    "copy_carries",
     "dot_as_sum",
     "expand_arg_reductions",
     "expand_operations",
     "expand_scaled_dots",
+    "expand_totals",
     "has_few_steps",
     "hoist_dot_scales",
     "hoist_dot_sides",

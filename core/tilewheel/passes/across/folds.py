@@ -118,3 +118,15 @@ class _Folder:
         level = ir.Range(counter, zero, line.length, new.const(1)) if is_across else ir.Tiles(chunk, zero, line.length)
         totals = new.loop(level, [new.const(0, item.dtype, self.others) for item in items], step)
         return {place: room.load(line.positions) for place, room in kept.items()}, dict(enumerate(totals))
+
+
+def expand_totals(program: ir.Program) -> ir.Program:
+    """Leaves no fold but scans."""
+
+    def rule(node: ir.Node, _: ir.Node) -> Sequence[ir.Node] | None:
+        if not isinstance(node, ir.Fold) or node.is_scan:
+            return None
+        new = ir.Builder(node.location)
+        return new.giving(total_as_take(new, node))
+
+    return ir.rewrite(program, rule)

@@ -114,10 +114,3 @@ def flag_condition(store: ir.Store, axis: Axis) -> Value | None:
             is_plain = store.memory.mode is ir.Mode.OUT and isinstance(store.value, ir.Const)
             return condition if is_plain and axis in condition.axes else None
     return None
-
-
-def set_the_same_flag(first: Access, second: Access) -> bool:
-    """Whether both assign one constant, so that neither their order nor their number matters."""
-    values = [node.value for node in (first, second) if isinstance(node, ir.Store) and not node.memory.mode.adds]
-    numbers = [repr(value.value) for value in values if isinstance(value, ir.Const)]
-    return len(numbers) == 2 and numbers[0] == numbers[1]

@@ -11,9 +11,17 @@ from tilewheel_cpu.analysis.accesses import line_along
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.estimates import Estimates
 from tilewheel_cpu.options import CpuOptions
-from tilewheel_cpu.schedule.batching import find_batches
 from tilewheel_cpu.schedule.products import Product
-from tilewheel_cpu.schedule.tiles import GATHERED, REDUCED_VECTOR, VECTOR, WORD, Priority, find_footprints, find_limits
+from tilewheel_cpu.schedule.tiles import (
+    GATHERED,
+    REDUCED_VECTOR,
+    VECTOR,
+    WORD,
+    Priority,
+    find_batches,
+    find_footprints,
+    find_limits,
+)
 
 _LONG_RUN, _LARGEST_TILE, _BAND_COLUMNS = 512, 1 << 21, 256
 _THIN_COMPUTED_DEPTH = 512

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tilewheel import analysis, ir
+from tilewheel.analysis import are_same_cells, may_interleave
 from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu.analysis.accesses import Access, computed_inputs, density, fits_vectors, loop_axes
-from tilewheel_cpu.analysis.cells import are_same_cells, may_interleave
 from tilewheel_cpu.analysis.costs import GATHER, cost_of
 from tilewheel_cpu.analysis.sharing import Sharing
 from tilewheel_cpu.schedule.layout import Layout

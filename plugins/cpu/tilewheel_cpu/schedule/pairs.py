@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 
 from tilewheel import analysis, ir
+from tilewheel.analysis import shift
 from tilewheel.ir import Axis
 
 from tilewheel_cpu.analysis.accesses import density, line_along
-from tilewheel_cpu.analysis.cells import shift
 
 
 def takes_every_other(access: ir.Load | ir.Store, axis: Axis) -> bool:

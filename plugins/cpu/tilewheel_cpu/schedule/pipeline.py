@@ -9,7 +9,6 @@ from tilewheel import analysis, ir, passes
 from tilewheel.ir import Node, Value
 
 from tilewheel_cpu.analysis.accesses import line_along
-from tilewheel_cpu.schedule.batching import batch_sums
 from tilewheel_cpu.schedule.lanes import choose_loop_forms, unroll_short_axes, widen_ranges
 from tilewheel_cpu.schedule.layout import choose_layout
 from tilewheel_cpu.schedule.products import has_columns, readable
@@ -29,11 +28,11 @@ def prepare(program: ir.Program) -> ir.Program:
             find_dots,
             passes.unroll_short_loops,
             unroll_short_axes,
-            batch_sums,
+            passes.batch_sums,
             passes.expand_arg_reductions,
-            expand_totals,
+            passes.expand_totals,
             passes.hoist_invariants,
-            copy_carries,
+            passes.copy_carries,
             fit_dots,
         ),
     )
@@ -56,40 +55,6 @@ def find_dots(program: ir.Program) -> ir.Program:
                 if is_matrix and is_alone and original.dtype.is_float and all(a.size is None for a in original.axes):
                     new = ir.Builder(node.location)
                     return new.giving(new.dot(left, right, axis))
-        return None
-
-    return ir.rewrite(program, rule)
-
-
-def expand_totals(program: ir.Program) -> ir.Program:
-    def rule(node: Node, _: Node) -> Sequence[Node] | None:
-        if not isinstance(node, ir.Fold) or node.is_scan:
-            return None
-        new = ir.Builder(node.location)
-        return new.giving(passes.total_as_take(new, node))
-
-    return ir.rewrite(program, rule)
-
-
-def copy_carries(program: ir.Program) -> ir.Program:
-    """Gives each carry and merge tiles that nothing else reads, so that the planner can put them where it likes."""
-
-    def copy(new: ir.Builder, value: Value) -> Value:
-        return new.copy(value) if value.axes else value
-
-    def rule(node: Node, _: Node) -> Sequence[Node] | None:
-        first, second = ir.Builder(node.location), ir.Builder(node.location)
-        if isinstance(node, ir.Loop):
-            carries = tuple(
-                replace(c, initial=copy(first, c.initial), update=copy(second, c.update)) for c in node.carries
-            )
-            return [*first.nodes, replace(node, carries=carries, body=(*node.body, *second.nodes))]
-        if isinstance(node, ir.If):
-            merges = tuple(
-                replace(m, then=copy(first, m.then), otherwise=copy(second, m.otherwise)) for m in node.merges
-            )
-            arms = (*node.then, *first.nodes), (*node.otherwise, *second.nodes)
-            return [replace(node, then=arms[0], otherwise=arms[1], merges=merges)]
         return None
 
     return ir.rewrite(program, rule)

@@ -18,7 +18,6 @@ from tilewheel_cpu.analysis.accesses import (
     index_inputs,
     line_along,
     loop_axes,
-    set_the_same_flag,
 )
 from tilewheel_cpu.analysis.costs import LANES, REGISTERS
 from tilewheel_cpu.schedule.layout import Layout
@@ -145,7 +144,7 @@ def _is_private(
     others = [access for access in accesses if access.memory is store.memory]
     columns = [set(map(position, column)) for column in zip(*(access.indices for access in others), strict=True)]
     apart = {only[0] for column in columns if len(column) == 1 for only in column if only}
-    is_flag = all(set_the_same_flag(store, other) for other in others)
+    is_flag = all(analysis.set_the_same_flag(store, other) for other in others)
     return is_flag or (apart.issuperset(axes) and not store.memory.mode.adds)
 
 

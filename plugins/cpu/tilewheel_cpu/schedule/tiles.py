@@ -11,7 +11,6 @@ from tilewheel.ir import Axis
 
 from tilewheel_cpu.analysis.accesses import line_along, loop_axes
 from tilewheel_cpu.analysis.costs import CACHE_LINE, GATHER, L1, L2, PAGE, cost_of, crosses_rows
-from tilewheel_cpu.schedule.batching import find_batches
 from tilewheel_cpu.schedule.planning import Plan
 
 WORD = 4
@@ -97,6 +96,13 @@ def find_footprints(plan: Plan) -> dict[tuple[Axis, ...], float]:
             own = max(dtype.bits / 8, WORD) if is_held else _UNSTORED
             footprints[axes] = max(footprints.get(axes, 0), own, stored[frozenset(axes)])
     return footprints
+
+
+def find_batches(program: ir.Program) -> dict[Axis, Axis]:
+    """The open tile axes that only hold the tiles of another, whether `batch_sums` or the author made them."""
+    used, levels = ir.union_axes(ir.nodes_of(program, ir.Value)), ir.tile_levels(program).values()
+    found = {lv.parent: lv.axis for lv in levels if lv.parent and lv.parent.size is None and lv.parent not in used}
+    return {} if ir.nodes_of(program, ir.Dot) else {outer: inner for outer, inner in found.items() if inner in used}
 
 
 def find_limits(plan: Plan) -> dict[Axis, Limits]:

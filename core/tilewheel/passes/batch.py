@@ -8,13 +8,6 @@ from tilewheel import analysis, ir
 from tilewheel.ir import Node, Value
 
 
-def find_batches(program: ir.Program) -> dict[ir.Axis, ir.Axis]:
-    """The open tile axes that only hold the tiles of another, whether this pass or the author made them."""
-    used, levels = ir.union_axes(ir.nodes_of(program, Value)), ir.tile_levels(program).values()
-    found = {lv.parent: lv.axis for lv in levels if lv.parent and lv.parent.size is None and lv.parent not in used}
-    return {} if ir.nodes_of(program, ir.Dot) else {outer: inner for outer, inner in found.items() if inner in used}
-
-
 def batch_sums(program: ir.Program) -> ir.Program:
     nodes = list(ir.walk(program))
     if any(isinstance(node, ir.Dot | ir.Atomic) for node in nodes):

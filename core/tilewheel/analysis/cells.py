@@ -6,17 +6,17 @@ import math
 from collections.abc import Mapping
 
 from tilewheel import ir
-from tilewheel.analysis import Polynomial
+from tilewheel.analysis.affine import Polynomial, affine
 from tilewheel.ir import Axis, Value
 
-from tilewheel_cpu.analysis.accesses import Access, direct_form, set_the_same_flag
+Access = ir.Load | ir.Store | ir.Atomic
 
 
 def shift(first: Value, second: Value) -> Polynomial | None:
     """How far one index lies past another, if that is the same at every position."""
     if first is second:
         return Polynomial()
-    old, new = direct_form(first), direct_form(second)
+    old, new = affine(first), affine(second)
     if old and new and old.is_linear and new.is_linear and old.coefficients == new.coefficients:
         return new.offset - old.offset
     return None
@@ -24,12 +24,17 @@ def shift(first: Value, second: Value) -> Polynomial | None:
 
 def are_same_cells(first: Access, second: Access) -> bool:
     """Whether they touch the same cell at each position, and that cell at no other."""
-    forms = [
-        form for form in map(direct_form, first.indices) if form and form.is_linear and len(form.coefficients) == 1
-    ]
+    forms = [form for form in map(affine, first.indices) if form and form.is_linear and len(form.coefficients) == 1]
     told_apart = {axis for form in forms for axis, coefficient in form.coefficients.items() if coefficient.constant}
     is_aligned = all(distance == Polynomial() for distance in map(shift, first.indices, second.indices))
     return is_aligned and told_apart.issuperset(ir.union_axes(first.indices))
+
+
+def set_the_same_flag(first: Access, second: Access) -> bool:
+    """Whether both assign one constant, so that neither their order nor their number matters."""
+    values = [node.value for node in (first, second) if isinstance(node, ir.Store) and not node.memory.mode.adds]
+    numbers = [repr(value.value) for value in values if isinstance(value, ir.Const)]
+    return len(numbers) == 2 and numbers[0] == numbers[1]
 
 
 def may_interleave(earlier: Access, later: Access, levels: Mapping[Axis, ir.Tiles]) -> bool:
@@ -43,7 +48,7 @@ def may_interleave(earlier: Access, later: Access, levels: Mapping[Axis, ir.Tile
 
 def _never_meet(first: Value, second: Value, levels: Mapping[Axis, ir.Tiles]) -> bool:
     """As with `0` and `1`, `2 * k` and `2 * k + 1`, or `k` and `k + half` where `k` stays below `half`."""
-    distance, form = shift(first, second), direct_form(first)
+    distance, form = shift(first, second), affine(first)
     if distance is None or form is None or distance.constant == 0:
         return False
     period = math.gcd(*(number for coefficient in form.coefficients.values() for number, _ in coefficient.terms))
