@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tilewheel as tw
 import torch
-from tilewheel import Batch, Dim, InOut, Out, dims, f16, f32, grid, i32, kernel, one_of, rsqrt, sigmoid, tiles
+from tilewheel import Batch, Dim, InOut, Out, analysis, dims, f16, f32, grid, i32, kernel, one_of, rsqrt, sigmoid, tiles
 from tilewheel.frontend import trace
 
 N, K = dims("N K")
@@ -191,6 +191,41 @@ def test_an_output_may_be_its_input_if_instances_keep_apart(run):
         norm(x[1:], out=x[:-1])
     with pytest.raises(ValueError, match="'out' is written and overlaps 'x'"):
         run(mirrored)(*[np.arange(5, dtype="i")] * 2)
+
+
+@kernel
+def gated(x: U[M, N], y: U[M, N], out: Out[U[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = x[m, n] * sigmoid(y[m, n]) + 1
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (37, 3), (5, 7, 77), (300, 1029), (2, 70_001)])
+def test_a_map_or_a_norm_in_place_makes_no_copy(shape, monkeypatch):
+    monkeypatch.setattr("tilewheel.call.runtime.dispatch._through_copies", None)
+    gate, norm = tw.compile(gated, "cpu:generic"), tw.compile(rms_norm, "cpu:generic")
+    layouts = np.copy, lambda x: x.repeat(2, -1)[..., ::-2], *[np.asfortranarray] * (len(shape) == 2)
+    for lay_out in layouts:
+        x, y = lay_out(floats(*shape)), floats(*shape) + 1
+        for call in (lambda out: gate(x, y, out), lambda out: gate(x, x, out), lambda out: norm(x, out=out)):  # noqa: B023
+            expected = call(None)
+            assert call(x) is x
+            np.testing.assert_allclose(x, expected, 1e-6)
+
+
+def test_a_kernel_that_reads_after_it_writes_gets_a_copy():
+    @kernel
+    def twice_over(x: f32[M, N], out: Out[f32[M, N]], more: Out[f32[M, N]]):
+        for m in grid(tiles(M)):
+            out[m, :] = x[m, :] + 1
+            more[m, :] = x[m, :] - x[m, :].max(N)
+
+    @kernel
+    def from_the_first(x: f32[M, N], out: Out[f32[M, N]]):
+        for m in grid(tiles(M)):
+            out[m, :] = x[m, :] - x[m, 0]
+
+    for each in (twice_over, from_the_first):
+        assert analysis.in_place_pairs(trace(each)) and not analysis.pairs_needing_no_copy(trace(each))
 
 
 def test_a_flags_text_stays_out_of_the_code():

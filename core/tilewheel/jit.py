@@ -428,7 +428,7 @@ class Compiled(_Targeted):
                 launcher,
             )
         (address,) = sequence_addresses([Part(sequence, cast("list[NativeArtifact]", artifacts), self.backend.fault)])
-        return native_build(sequence, address, in_place_pairs(traced))
+        return native_build(sequence, address, in_place_pairs(traced), lowering.without_copy)
 
     def launcher(self) -> Any:
         return self._any_launcher

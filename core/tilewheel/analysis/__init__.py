@@ -14,6 +14,7 @@ from tilewheel.analysis.aliasing import (
     has_unordered_sums,
     in_place_pairs,
     may_repeat,
+    pairs_needing_no_copy,
     refuse_shared_stores,
     separating_levels,
 )
@@ -81,6 +82,7 @@ __all__ = [
     "is_uniform",
     "may_interleave",
     "may_repeat",
+    "pairs_needing_no_copy",
     "refuse_shared_stores",
     "scalings",
     "separating_levels",

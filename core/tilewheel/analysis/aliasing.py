@@ -117,3 +117,36 @@ def in_place_pairs(sequence: ir.Sequence) -> tuple[tuple[str, str], ...]:
         if (output.mode, given.mode) == (ir.Mode.OUT, ir.Mode.IN) and output.dtype is given.dtype
         if len(output.shape) == len(given.shape) and is_cellwise(output, given)
     )
+
+
+def pairs_needing_no_copy(sequence: ir.Sequence) -> tuple[tuple[str, str], ...]:
+    """Those of `in_place_pairs` that stay right although a backend loads a cell again wherever it is used.
+
+    The kernel ends in its only store, reads the input at just those indices, and reduces along one axis at most.
+    """
+    launches = ir.nodes_of(sequence.body, ir.Launch)
+    if len(launches) != 1:
+        return ()
+    program, own = launches[0].program, dict(zip(launches[0].operands, launches[0].program.operands, strict=True))
+    *before, store = [program.grid, *ir.walk(program.grid.body)]
+    if not (isinstance(store, Store) and store in program.grid.body):
+        return ()
+    long = [axis for axis in ir.union_axes(ir.nodes_of(program, Value)) if axis.extent or axis.size]
+    is_direct = all(isinstance(index, ir.Index | ir.Variable) for index in store.indices)
+    if not is_direct or long[1:] or not all(_only_maps_or_reduces(node, long) for node in before[1:]):
+        return ()
+    loads = {each.name: ir.accesses(program, own[each]) for each in sequence.operands if each in own}
+    return tuple(
+        (output, given)
+        for output, given in in_place_pairs(sequence)
+        if all(load.indices == store.indices for load in loads.get(given, ()))
+    )
+
+
+def _only_maps_or_reduces(node: ir.Node, axes: list[ir.Axis]) -> bool:
+    if isinstance(node, ir.Reduce):
+        return [*node.over] == axes
+    if isinstance(node, ir.Load):
+        # A loaded index gets a check, which would be a second user of the input.
+        return all(not index.axes or affine(index) for index in node.indices)
+    return isinstance(node, ir.Const | ir.Index | ir.Map | ir.If)

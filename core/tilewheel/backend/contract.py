@@ -47,6 +47,11 @@ class Target:
     """How many instances fill the machine. The core splits the long loops of a launch that has far fewer."""
     accurate_depth: int | None = None
     """The most terms over which its f32 dots keep their accuracy, if there is a limit. The core splits longer ones."""
+    works_in_place: bool = False
+    """Whether its native code writes a cell once, after every load of that cell which the stored value needs.
+
+    If so, an output that is the input of a map or of a row's normalisation needs no copy of that input.
+    """
 
     def __str__(self) -> str:
         return f"{self.backend}:{self.arch}"

@@ -85,6 +85,7 @@ def compile_file(
         entry["in place"] = in_place_pairs(lowering.traced)
         if compiled := [artifact for artifact in own if isinstance(artifact, NativeArtifact)]:
             entry |= {"sequence": len(parts), "dims": tuple(dim.name for dim in sequence.dims)}
+            entry["without copy"] = lowering.without_copy
             parts.append(Part(sequence, compiled, lowering.backend.fault))
             native.add(str(lowering.target))
         else:

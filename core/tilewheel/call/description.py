@@ -138,9 +138,12 @@ def typed_variant(signature: Signature, variant: plain.Variant) -> Variant:
     return ordered
 
 
-def native_build(sequence: ir.Sequence, address: int, in_place: checker.Pairs = ()) -> NativeBuild:
+def native_build(
+    sequence: ir.Sequence, address: int, in_place: checker.Pairs = (), without_copy: checker.Pairs = ()
+) -> NativeBuild:
     dims = tuple(dim.name for dim in sequence.dims)
-    return NativeBuild(address, plain_variant(sequence.variant), dims, analysis.assigned_operands(sequence), in_place)
+    covered = analysis.assigned_operands(sequence)
+    return NativeBuild(address, plain_variant(sequence.variant), dims, covered, in_place, without_copy)
 
 
 def describe_steps(sequence: ir.Sequence) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tilewheel.analysis import pairs_needing_no_copy
 from tilewheel.backend import LaunchedArtifact, NativeArtifact, Options, PrintedKernel, Source, Target
 from tilewheel.backend.discovery import Backend
 from tilewheel.compiler import cache
@@ -79,6 +80,11 @@ class Lowering:
     @property
     def printed(self) -> list[PrintedKernel]:
         return [kernel for kernels in self._printed[1] for kernel in kernels]
+
+    @property
+    def without_copy(self) -> tuple[tuple[str, str], ...]:
+        """Each output, with an input whose very memory it may be."""
+        return pairs_needing_no_copy(self.traced) if self.target.works_in_place else ()
 
     @functools.cached_property
     def _printed(self) -> tuple[Sequence, list[list[PrintedKernel]]]:

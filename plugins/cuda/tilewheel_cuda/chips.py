@@ -79,6 +79,7 @@ def find_target(arch: str | None) -> CudaTarget:
         # Four blocks on each multiprocessor of an H100.
         parallelism=4 * 132,
         accurate_depth=32768,
+        works_in_place=True,
         limits={
             "threads": ir.MAX_THREADS,
             "held_elements": MOST_HELD,

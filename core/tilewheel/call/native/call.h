@@ -45,6 +45,7 @@ typedef struct {
   PyObject *dtype, *picked;
   int code, bytes, covered, is_taken;
   double overflow;
+  unsigned long long aliases;  // a bit for each input that this output may be
 } tw_slot;
 
 // What holds for all calls with the same dtypes, device and fixed extents.
@@ -127,6 +128,7 @@ PyObject* tw_device_capsule(const tw_kernel_table* table, tw_device device, cons
 // layout.c
 bool tw_settle_layout(tw_tensor* tensor, int element_bytes);
 bool tw_surely_apart(const tw_tensor* left, const tw_tensor* right);
+bool tw_are_same(const tw_tensor* left, const tw_tensor* right);
 bool tw_surely_apart_from_itself(const tw_tensor* tensor);
 
 // batches.c

@@ -152,9 +152,11 @@ static bool surely_no_overlap(const frame* f) {
   FOR_PARAMETERS(f) {
     if (!parameter->written || !argument->object) continue;
     if (!tw_surely_apart_from_itself(argument->tensor)) return false;
-    for (const tw_argument* other = f->arguments; other < f->arguments + f->caller->parameter_count; other++)
-      if (other != argument && other->tensor && other->object && !tw_surely_apart(argument->tensor, other->tensor))
-        return false;
+    for (int j = 0; j < f->caller->parameter_count; j++) {
+      const tw_argument* other = &f->arguments[j];
+      if (j == i || !other->tensor || !other->object || tw_surely_apart(argument->tensor, other->tensor)) continue;
+      if (!(f->plan->slots[i].aliases >> j & 1 && tw_are_same(argument->tensor, other->tensor))) return false;
+    }
   }
   return true;
 }

@@ -58,6 +58,13 @@ bool tw_surely_apart(const tw_tensor* left, const tw_tensor* right) {
   return apart_modulo_a_stride(left, right) || apart_modulo_a_stride(right, left);
 }
 
+bool tw_are_same(const tw_tensor* left, const tw_tensor* right) {
+  bool are_same = left->data == right->data && left->rank == right->rank;
+  for (int axis = 0; are_same && axis < left->rank; axis++)
+    are_same = left->shape[axis] == right->shape[axis] && left->strides[axis] == right->strides[axis];
+  return are_same;
+}
+
 // True if each stride steps past all that the smaller ones reach.
 bool tw_surely_apart_from_itself(const tw_tensor* tensor) {
   for (int axis = 0; axis < tensor->rank; axis++) {

@@ -140,8 +140,8 @@ const tw_plan* tw_add_plan(tw_caller* caller, PyObject* answer, const tw_argumen
   for (int i = 0; i < caller->parameter_count; i++) {
     tw_slot* slot = &plan->slots[i];
     PyObject *dtype, *library_name;
-    if (!PyArg_ParseTuple(PyTuple_GetItem(slots, i), "(UUiid)pp", &dtype, &library_name, &slot->code, &slot->bytes,
-                          &slot->overflow, &slot->covered, &slot->is_taken))
+    if (!PyArg_ParseTuple(PyTuple_GetItem(slots, i), "(UUiid)ppK", &dtype, &library_name, &slot->code, &slot->bytes,
+                          &slot->overflow, &slot->covered, &slot->is_taken, &slot->aliases))
       return free_plan(caller, plan), NULL;
     slot->dtype = tw_share(dtype);
     slot->key = arguments[i].key;

@@ -37,11 +37,15 @@ class NativeBuild(NamedTuple):
     dims: tuple[str, ...]
     covered: tuple[str, ...]
     in_place: Pairs
+    without_copy: Pairs
+    """Those of `in_place` for which the code may read what it writes."""
 
     def plan(self, signature: Signature, call: Call) -> Plan:
         names = [*(each.name for each in signature.parameters), *signature.keywords]
+        aliases = {name: sum(1 << names.index(b) for a, b in self.without_copy if a == name) for name in names}
         slots = [
-            (DTYPES[call.dtypes.get(name, "boolean")], name in self.covered, name in call.dtypes) for name in names
+            (DTYPES[call.dtypes.get(name, "boolean")], name in self.covered, name in call.dtypes, aliases[name])
+            for name in names
         ]
         return (
             self.address,
@@ -53,6 +57,8 @@ class NativeBuild(NamedTuple):
 
 class LaunchedBuild:
     """A `Launch` on NumPy arrays, or on the device's own tensors if `launcher` describes those."""
+
+    without_copy: Pairs = ()
 
     def __init__(self, launch: Launch, covered: tuple[str, ...], in_place: Pairs, launcher: Any = None) -> None:
         self.launch = launch
@@ -203,7 +209,7 @@ class Dispatcher:
                 for pair in call.in_place:
                     if pair not in build.in_place or call.views[pair[0]].strides is None:
                         raise overlap_error(self.signature, *pair)
-                if call.scattered or call.in_place:
+                if call.scattered or not {*call.in_place} <= {*build.without_copy}:
                     return functools.partial(_through_copies, kernel, self.signature, bound, call)
                 if isinstance(build, NativeBuild):
                     native = self._native()

@@ -69,7 +69,7 @@ def _read(stored: str) -> bytes:
 def _load(entry: dict[str, Any]) -> NativeBuild | LaunchedBuild:
     if "sequence" in entry:
         address = _sibling("native").sequence(entry["sequence"])
-        return NativeBuild(address, entry["variant"], entry["dims"], entry["covered"], entry["in place"])
+        return NativeBuild(address, *(entry[key] for key in ("variant", "dims", "covered", "in place", "without copy")))
     files: list[dict[str, bytes]] = [{} for _ in entry["launchers"]]
     for (program, name), stored in entry["files"].items():
         files[program][name] = _read(stored)
