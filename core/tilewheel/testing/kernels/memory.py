@@ -144,6 +144,14 @@ def swap_rows(x: InOut[f32[2, N]]):
 
 
 @kernel
+def flips(x: bf16[M, N], out: Out[f32[M, N]], back: Out[bf16[M, N]]):
+    wide = padded(x, 7)
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = wide[m, N + 7 - n] - wide[m, N - 3 - n].to(f32)
+        back[m, N - 1 - n] = x[m, n]
+
+
+@kernel
 def reverse_in_place(x: InOut[f32[M, N]]):
     for m in grid(range(M)):
         for n in tiles(N // 2):
@@ -194,7 +202,19 @@ def shuffled(d, *shape):
 
 WILD = np.int32([3, -1, 50, i32.max, i32.min, 0, 49])
 
+def _flips(x):
+    wide = np.pad(x.astype("f")[:, ::-1], ((0, 0), (8, 2)), constant_values=7)
+    return wide[:, :-10] - wide[:, 10:], x[:, ::-1]
+
+
 CASES = [
+    *cases(
+        flips,
+        "shifted indices",
+        _flips,
+        aligned=lambda d: (d.floats(5, 72, dtype=bf16),),
+        ragged=lambda d: (d.floats(3, 37, dtype=bf16),),
+    ),
     *cases(
         embedding,
         "gathers",

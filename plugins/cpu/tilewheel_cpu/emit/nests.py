@@ -22,7 +22,7 @@ from tilewheel_cpu.emit.strips import print_strip_reductions
 from tilewheel_cpu.emit.sums import part_of_tile, start_sum
 from tilewheel_cpu.emit.vectors import Vectors
 from tilewheel_cpu.schedule.fusion import Nest
-from tilewheel_cpu.schedule.pairs import find_partners, takes_every_other
+from tilewheel_cpu.schedule.pairs import find_partners, runs_backwards, takes_every_other
 
 Sums = dict[ir.Reduce, tuple[str, str]]
 
@@ -187,7 +187,11 @@ class _Row(Vectors):
             room = f"band_room({band.condition(code.plan.program)}, {rows}, {room})"
         spare = code.reserve(name, memory_type(access.memory.dtype), [room])
         print_row_fetch(self.position, access, self.axis)
-        return self.position.line(access, self.axis, band=band), spare
+        line = self.position.line(access, self.axis, band=band)
+        return f"turned({line})" if self._is_turned(access) else line, spare
+
+    def _is_turned(self, access: ir.Load | ir.Store) -> bool:
+        return runs_backwards(access, self.axis) and access not in self.partners
 
     def expression(self, node: Value) -> str:
         if not isinstance(node, ir.Fold):
@@ -203,6 +207,8 @@ class _Row(Vectors):
         read, load = "read_line", f"load_{c_type}({name} + {self.at}, lanes)"
         if takes_every_other(node, self.axis):
             read, load = "read_evens", f"load_evens_{c_type}({name} + 2 * {self.at}, lanes)"
+        elif self._is_turned(node):
+            load = f"load_backwards_{c_type}({name} + {code.count(self.axis)} - {self.at}, lanes)"
         code.line(f"const {c_type}* const {name} = {read}({line}, {spare}, {fill});")
         self.needs_lanes = True
         return load
@@ -231,7 +237,7 @@ class _Row(Vectors):
         lock = f"tw_cpu_row_lock(job, {line}.offset)" if store.memory in code.plan.sharing.locked_by_row else None
         if lock:
             code.line(code.unless_private(store.memory, f"tw_cpu_lock(job, {lock});"))
-        write, finish = f"store_{c_type}(", f"finish_line({line}, {spare});"
+        write, streams, finish = f"store_{c_type}(", "false", f"finish_line({line}, {spare});"
         if store.memory in code.plan.streamable:
             streams = code.names.fresh("streams")
             code.line(f"const bool {streams} = {code.is_streamed(store.memory)} && can_stream({line});")
@@ -251,7 +257,10 @@ class _Row(Vectors):
             value = spellings.added(f"load_{c_type}({row} + {self.at}, lanes)", value, dtype, is_vector=True)
         else:
             code.line(f"{c_type}* const {row} = start_line({line}, {spare});")
-        self.writes.append(f"{write}{row} + {self.at}, {self._stored(value, dtype)}, lanes);")
+        place = self.at
+        if self._is_turned(store):
+            write, place = f"store_backwards_{c_type}({streams}, ", f"{code.count(self.axis)} - {self.at}"
+        self.writes.append(f"{write}{row} + {place}, {self._stored(value, dtype)}, lanes);")
         self.after += [finish, *([code.unless_private(store.memory, f"tw_cpu_unlock({lock});")] if lock else [])]
 
     def _store_pair(self, even: ir.Store, odd: ir.Store) -> None:

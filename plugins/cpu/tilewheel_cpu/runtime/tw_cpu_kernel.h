@@ -22,6 +22,7 @@ typedef struct {
 INLINE i64 padded(i64 count) { return (count + 15) & -16; }
 INLINE bool is_below(i64 index, i64 extent) { return (u64)index < (u64)extent; }
 
+#include "tw_cpu_backwards.h"
 #include "tw_cpu_gathers.h"
 
 // The length of range(start, stop, step).

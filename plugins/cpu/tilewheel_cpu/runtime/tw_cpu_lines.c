@@ -29,7 +29,6 @@ INLINE run inside_of(const tw_cpu_line* line) {
   return r;
 }
 
-#define LANE_REVERSED(lane, _) W - 1 - lane
 #define LANE_OF_HALF(lane, half) half * W / 2 + lane / 2
 
 // Only the even lanes are written: the others may be another thread's.

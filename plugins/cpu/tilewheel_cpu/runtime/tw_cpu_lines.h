@@ -6,6 +6,8 @@
 
 typedef const void* address;
 
+#define LANE_REVERSED(lane, _) W - 1 - lane
+
 #define tw_cpu_gather JOIN(tw_cpu_gather, TW_ISA)
 #define tw_cpu_scatter JOIN(tw_cpu_scatter, TW_ISA)
 #define tw_cpu_read_lines JOIN(tw_cpu_read_lines, TW_ISA)

@@ -20,6 +20,12 @@ def takes_every_other(access: ir.Load | ir.Store, axis: Axis) -> bool:
     )
 
 
+def runs_backwards(access: ir.Load | ir.Store, axis: Axis) -> bool:
+    """Whether its vectors are reversed in registers, under the same terms."""
+    memory = access.memory
+    return density(access, axis) == -1 and memory.dtype.bits < 64 and not memory.mode.adds
+
+
 def find_partners(roots: Sequence[ir.Node], axis: Axis) -> dict[ir.Store, tuple[ir.Store, ir.Store]]:
     """For each store that fills a run of memory together with another, those of the even and the odd elements."""
     stores = [root for root in roots if isinstance(root, ir.Store) and takes_every_other(root, axis)]

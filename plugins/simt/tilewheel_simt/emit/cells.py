@@ -31,6 +31,8 @@ class Cells:
         self.vector: tuple[Bit, ...] = ()
         self.is_loose = False
         """Whether a vector may be unaligned or partly out of range, so that each has to be tested."""
+        self.is_backward = False
+        """Whether a vector holds its elements from last to first."""
         self.shift = 0
         """How many elements before the wanted ones an aligned vector starts."""
         self.unit_dimension: int | None = None
@@ -64,6 +66,7 @@ class Cells:
             shift = emitter.facts.shift(self.access, 1 << count)
             if (proof := emitter.facts.vector(self.access, axis, 1 << count, shift)) is not None:
                 self.vector, self.shift, self.unit_dimension = widest[:count], shift, dimension
+                self.is_backward = emitter.facts.runs_backwards(self.access, axis)
                 emitter.conditions += proof
                 emitter.together = {**emitter.together, **dict.fromkeys(self.vector, 0)}
                 return
@@ -117,7 +120,8 @@ class Cells:
         return " + ".join([names.of(memory), *terms])
 
     def positions(self, start: Position) -> list[Position]:
-        return list(spread(start, self.vector))
+        """Those of a vector, in the order of their addresses."""
+        return list(spread(start, self.vector))[:: -1 if self.is_backward else 1]
 
     def element(self, position: Position) -> str:
         return f"*({self.pointer(position)})"
@@ -137,7 +141,9 @@ class Cells:
         """The vector, or the element, that starts at `position`."""
         if not self.vector:
             return self.element(position)
-        width, pointer = 1 << len(self.vector), self.pointer(position) + f" + {ahead}" * bool(ahead)
+        width = 1 << len(self.vector)
+        ahead -= (width - 1) * self.is_backward
+        pointer = self.pointer(position) + f" + {ahead}" * bool(ahead)
         return self.emitter.as_vector(self.memory.dtype, width, self.space, pointer, is_const)
 
     @property

@@ -17,11 +17,20 @@ def both(*proofs: Proof) -> Proof:
     return None if None in proofs else tuple(condition for proof in proofs for condition in proof or ())
 
 
-def runs_along(access: AccessNode, axis: Axis, dimension: int) -> bool:
-    """Whether a step along `axis` is a step of one along `dimension`, and moves no other index."""
+def runs_along(access: AccessNode, axis: Axis, dimension: int, step: int = 1) -> bool:
+    """Whether a step along `axis` is one of `step` along `dimension`, and moves no other index."""
     form = analysis.affine(access.indices[dimension])
-    is_unit = form is not None and form.is_linear and form.coefficients.get(axis) == analysis.Polynomial.of(1)
+    is_unit = form is not None and form.is_linear and form.coefficients.get(axis) == analysis.Polynomial.of(step)
     return is_unit and sum(axis in index.axes for index in access.indices) == 1
+
+
+def _written_out(offset: analysis.Polynomial) -> analysis.Polynomial:
+    """With the terms of the sums in it. Those may wrap, which keeps their remainders by a power of two."""
+    for value in offset.values:
+        if isinstance(value, Map) and value.op in ("add", "sub"):
+            (first, second), (factor, rest) = map(analysis.Polynomial.of, value.args), offset.split(value)
+            return _written_out(factor * (first + second if value.op == "add" else first - second) + rest)
+    return offset
 
 
 class Facts:
@@ -74,14 +83,23 @@ class Facts:
 
         return both(*(term(*parts) for parts in offset.terms))
 
+    def runs_backwards(self, access: AccessNode, axis: Axis) -> bool:
+        """Whether its vectors, if it has any, hold their elements from last to first. Sums and dots have no such."""
+        is_plain = not (access.memory.mode.adds or ir.nodes_of(self.schedule.program, ir.Dot))
+        return runs_along(access, axis, self.schedule.case.dimension(access.memory), -1) and is_plain
+
     def vector(self, access: AccessNode, axis: Axis, width: int, shift: int = 0) -> Proof:
         """That aligned runs of `width` along `axis`, less `shift`, are contiguous and wholly in or out of range."""
         memory, dimension = access.memory, self.schedule.case.dimension(access.memory)
         form = analysis.affine(access.indices[dimension])
-        if not (form and isinstance(memory, ir.GlobalOperand) and runs_along(access, axis, dimension)):
+        step = -1 if self.runs_backwards(access, axis) else 1
+        if not (form and isinstance(memory, ir.GlobalOperand) and runs_along(access, axis, dimension, step)):
             return None
-        others = [step for other, step in form.coefficients.items() if other is not axis]
-        offset = form.offset + analysis.Polynomial.of(-shift)
+        others = [factor for other, factor in form.coefficients.items() if other is not axis]
+        # A run that falls starts at the last cell of an aligned one.
+        offset = (form.offset if step == 1 else _written_out(form.offset)) - analysis.Polynomial.of(
+            shift - (step == -1)
+        )
         return both(
             self.aligned(memory, width * memory.dtype.bytes),
             self.tile_multiple(axis, width),
@@ -93,6 +111,8 @@ class Facts:
         """How far past an aligned vector a load's constant offset puts it. It then takes its elements from two."""
         form = analysis.affine(access.indices[self.schedule.case.dimension(access.memory)])
         if not (form and analysis.is_copy(access)) or ir.nodes_of(self.schedule.program, ir.Dot):
+            return 0
+        if any(self.runs_backwards(access, axis) for axis in form.coefficients):
             return 0
         return sum(number for number, factors in form.offset.terms if not factors) % width
 
@@ -108,7 +128,8 @@ class Facts:
         """Whether it runs along `axis`, and no condition of the host could align it."""
         dimension = self.schedule.case.dimension(access.memory)
         is_global = isinstance(access.memory, ir.GlobalOperand)
-        return is_global and runs_along(access, axis, dimension) and not self.has_vectors(access)
+        runs = runs_along(access, axis, dimension) or self.runs_backwards(access, axis)
+        return is_global and runs and not self.has_vectors(access)
 
     def aligned(self, memory: ir.GlobalOperand, size: int) -> Proof:
         place = self.schedule.program.operands.index(memory)
