@@ -202,6 +202,7 @@ def shuffled(d, *shape):
 
 WILD = np.int32([3, -1, 50, i32.max, i32.min, 0, 49])
 
+
 def _flips(x):
     wide = np.pad(x.astype("f")[:, ::-1], ((0, 0), (8, 2)), constant_values=7)
     return wide[:, :-10] - wide[:, 10:], x[:, ::-1]
