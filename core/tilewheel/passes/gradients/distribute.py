@@ -80,7 +80,7 @@ class _Search:
         """The nest for one part of `level` after another, so that what passes between its launches stays small."""
         host, nest, unit = self.host, cut.nest, math.lcm(_STRIP_UNIT, level.axis.size or 1)
         with host.inside() as outer:
-            stop, line = nest.uniform(host)(level.stop), host.const(1, ir.f64)
+            stop, line = nest.uniform(host)(level.stop), host.const(0, ir.f64)
             assert stop is not None
             for memory, cells in cut.kept.items():
                 others = (extent.to(ir.f64) for variable, extent in cells.items() if variable is not level.axis)

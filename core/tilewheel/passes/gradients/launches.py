@@ -134,11 +134,17 @@ def _repeated_indices(block: Block, outer: Mapping[object, Value]) -> Iterator[t
 
 
 def _prelude(grid: Grid) -> Block:
-    """The host's constants and arithmetic that it needs."""
+    """The host's constants and arithmetic that it needs.
+
+    An integer that the host makes from floats, such as the size of scratch, is an argument. A device might round it
+    another way, and a launcher could not plan with it.
+    """
     own, found = defined([grid]), dict[Value, None]()
 
     def visit(values: Iterable[Value | None]) -> None:
         for value in values:
+            if isinstance(value, ir.Map) and value.dtype.is_integer and value.args[-1].dtype.is_float:
+                continue
             if isinstance(value, ir.Const | ir.Map) and value not in own and value not in found:
                 visit(ir.inputs(value))
                 found[value] = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import tilewheel_torch
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaForCausalLM, LlamaMLP, LlamaRMSNorm
 
@@ -39,7 +40,11 @@ def _norm(self: Any, hidden_states: torch.Tensor) -> Any:
 
 
 def _mlp(self: Any, x: torch.Tensor) -> Any:
-    return self.down_proj(kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+    def down(gate: torch.Tensor, up: torch.Tensor) -> Any:
+        return self.down_proj(kernels.swiglu(gate, up))
+
+    # The backward pass works out swiglu again, which spares a sixth of the memory. It stops short of the product.
+    return checkpoint(down, self.gate_proj(x), self.up_proj(x), use_reentrant=False)
 
 
 def _attention(self: Any, hidden_states: torch.Tensor, position_embeddings: Any, **others: Any) -> Any:
