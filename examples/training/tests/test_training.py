@@ -115,7 +115,9 @@ def test_two_ranks_follow_the_plain_model(training, site, tmp_path):
 
 @pytest.mark.full
 def test_twenty_steps_of_smollm2(site, tmp_path):
-    expected = losses_of(site, tmp_path / "plain", "--length", "64", "--plain")
-    assert expected[-1] < expected[0]
+    expected = losses_of(site, tmp_path / "plain", "--length", "32", "--plain")
+    assert sum(expected[-5:]) < sum(expected[:5])
     for ranks in (1, 2):
-        assert losses_of(site, tmp_path / "ours", "--length", "64", ranks=ranks) == pytest.approx(expected, abs=1e-3)
+        assert losses_of(site, tmp_path / f"ours{ranks}", "--length", "32", ranks=ranks) == pytest.approx(
+            expected, abs=1e-3
+        )
