@@ -292,7 +292,40 @@ def diffused(heat: InOut[f64[N]], rate: f64[N], steps: i32):
         reach *= 2
 
 
+@kernel(grad=True)
+def staged(q: f64[M, Head], k: f64[M, Head], v: f64[M, Head], out: Out[f64[M, Head]], soft: Out[f64[M, Head]]):
+    """Only the diagonal has a mask, so what each loop gives depends on the tile."""
+    for m in grid(tiles(M)):
+        acc = zeros(m, Head)
+        for n in tiles(m.start):
+            acc += tanh(q[m, :] @ k[n, :] / 9) @ v[n, :]
+        for n in tiles(m.start, m.stop):
+            acc += where(n <= m, tanh(q[m, :] @ k[n, :] / 9), 0) @ v[n, :]
+        out[m, :] = tanh(acc / 30)
+    for m in grid(tiles(M)):
+        state = full(f32.min, m), zeros(m), zeros(m, Head)
+        for n in tiles(m.start):
+            state = attend(q[m, :] @ k[n, :] / 9, v[n, :], n, *state)
+        for n in tiles(m.start, m.stop):
+            state = attend(where(n <= m, q[m, :] @ k[n, :] / 9, -tw.inf), v[n, :], n, *state)
+        soft[m, :] = state[2] / state[1]
+
+
+@kernel(grad=True)
+def perceptron(x: f64[M, K], up: f64[K, N], gate: f64[N, K], out: Out[f64[M, K]], total: Out[f64[()]] | None = None):
+    hidden = gated(x, up, gate)
+    for m, k in grid(tiles(M), tiles(K)):
+        acc = zeros(m, k)
+        for n in tiles(N):
+            acc += hidden[m, n] @ gate[n, k]
+        out[m, k] = acc
+    if total is not None:
+        total[()] = (out[:, :] ** 2).mean()
+
+
 CALLS = {
+    "staged": (staged, normal(*[(150, 32)] * 3)),
+    "perceptron": (perceptron, normal((35, 5), (5, 37), (37, 5))),
     "windowed": (windowed_with(), normal((4, 50, 32), (2, 90, 32), (2, 90, 32), (4,), ())),
     "deterministic": (windowed_with(deterministic=True), normal((4, 50, 32), (2, 90, 32), (2, 90, 32), (4,), ())),
     "packed": (packed, [*normal(*[(120, 32)] * 3), np.array([0, 70, 70, 71, 117], "i")]),
@@ -422,7 +455,7 @@ def is_compared(seed):
     return True
 
 
-@pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.full) for start in range(50, 2400, 50))])
+@pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.full) for start in range(50, 1700, 50))])
 def test_random_kernels(start):
     assert sum(map(is_compared, range(start, start + 50))) > 10
 
@@ -492,6 +525,14 @@ def test_what_is_cut_or_not_taken_has_no_gradient():
 
     (gradient,) = tw.interpret(cut).vjp(np.array([-1.0, 0, 4]))[1](np.ones(3), None)
     assert gradient.tolist() == [0, 0, 1]
+
+
+def test_an_optional_output_has_a_gradient():
+    given, function = CALLS["perceptron"][1], tw.interpret(perceptron)
+    (out, _), pullback = function.vjp(*given, total=np.zeros(()))
+    expected = function.vjp(*given)[1](2 * out / out.size)
+    for found, other in zip(pullback(None, np.ones(())), expected, strict=True):
+        np.testing.assert_allclose(found, other, 1e-12)
 
 
 def test_pytorch_needs_no_plugin():

@@ -2,7 +2,7 @@
 
 | File | Does |
 |---|---|
-| `residuals` | has the forward store what is small beside the work to find it again |
+| `tilings`, `residuals` | have the forward store what is small beside the work to find it again |
 | `inlining`, `draft` | write its launches as grids among the host's steps, the form that the rest works on |
 | `shifts` | turns a running maximum into a constant where that changes nothing |
 | `activity`, `overlap` | find what has a gradient, and which stores meet in a cell |

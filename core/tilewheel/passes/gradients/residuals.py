@@ -9,8 +9,10 @@ from dataclasses import replace
 from tilewheel import analysis, ir
 from tilewheel.ir import Block, Builder, GlobalOperand, Launch, Map, Memory, Mode, Node, Value
 from tilewheel.passes.gradients.cells import Cells, find_cells, indices_of
-from tilewheel.passes.gradients.draft import RECALL, Add, Stepped, recall
+from tilewheel.passes.gradients.draft import RECALL, Add, Stepped, loaded, recall
+from tilewheel.passes.gradients.tilings import with_agreed_tiles
 from tilewheel.passes.simplify import hoist_uniform
+from tilewheel.passes.steps import map_programs
 
 _LONG = 256
 """A reduction over a fixed axis is worth saving from this length on."""
@@ -18,7 +20,7 @@ _LONG = 256
 
 def with_residuals(forward: ir.Sequence, is_wanted: Callable[[GlobalOperand], bool]) -> ir.Sequence:
     """With another output for each wanted value or scratch that is small beside the work to find it again."""
-    return _Saver(forward, is_wanted).run()
+    return _Saver(map_programs(forward, with_agreed_tiles), is_wanted).run()
 
 
 class _Saver:
@@ -56,16 +58,18 @@ class _Saver:
         return made if made in self.saved else None
 
     def scratch(self, memory: Memory) -> GlobalOperand | None:
-        """That which is far smaller than an operand, or which dots fill."""
+        """That which is read, and is far smaller than an operand or filled by dots."""
 
         def rank(each: Memory) -> int:
             return sum(not isinstance(extent, ir.Const) for extent in each.extents)
 
         if memory.is_room or not all(each in self.spellings or isinstance(each, ir.Const) for each in memory.extents):
             return None
-        users = (step for step in ir.nodes_of(self.forward.body, Launch) if memory in step.operands)
-        writers = [s.program for s in users if s.program.operands[s.operands.index(memory)].mode is not Mode.IN]
-        is_costly = any(ir.nodes_of(program, ir.Dot) for program in writers)
+        users = [step for step in ir.nodes_of(self.forward.body, Launch) if memory in step.operands]
+        uses = [(step.program, step.program.operands[step.operands.index(memory)]) for step in users]
+        if not any(own in loaded([program.grid]) for program, own in uses):
+            return None
+        is_costly = any(ir.nodes_of(program, ir.Dot) for program, own in uses if own.mode is not Mode.IN)
         is_small = rank(memory) < max(map(rank, self.forward.operands))
         return self.operand(memory, memory.extents) if is_costly or is_small else None
 
