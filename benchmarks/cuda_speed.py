@@ -1,4 +1,4 @@
-"""Times the CUDA backend beside its peers: `python -m benchmarks.cuda_speed [PATTERN] [--wide]`.
+"""Times the CUDA backend beside its peers: `python -m benchmarks.cuda_speed [PATTERN] [--wide] [--products]`.
 
 Calls are queued back to back behind a pause, so the host's time does not count, and go round enough sets of arguments
 to keep them out of the L2 cache. Each figure is a median over rounds in which the contestants take turns. A ratio above
@@ -24,10 +24,11 @@ import tilewheel as tw
 import torch
 
 from benchmarks import cuda_triton
+from benchmarks.cuda_products import PRODUCTS
 from benchmarks.cuda_work import EXAMPLES, HEADLINE, WIDE, Row, Work, random
 
 OURS, COPY = "tilewheel", "a copy"
-ROWS = {row.name: row for row in HEADLINE + WIDE}
+ROWS = {row.name: row for row in HEADLINE + WIDE + PRODUCTS}
 ROUNDS, TURN_MS, MOST_CALLS = 7, 8, 96
 CYCLED_BYTES = 250e6
 """Five times an H100's L2 cache."""
@@ -158,9 +159,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the rows to run")
     parser.add_argument("--wide", action="store_true", help="also run kernels beyond the headline ones")
+    parser.add_argument("--products", action="store_true", help="run the products of language models instead")
     parser.add_argument("--options", default="{}", help="the backend's options, as JSON")
     arguments = parser.parse_args()
-    rows = [row for row in HEADLINE + WIDE * arguments.wide if re.search(arguments.pattern, row.name)]
+    offered = PRODUCTS if arguments.products else HEADLINE + WIDE * arguments.wide
+    rows = [row for row in offered if re.search(arguments.pattern, row.name)]
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n\n| Work | Speed | Beside |\n|---|---|---|")
     results = []
     for result in measure_all(rows, arguments.options):

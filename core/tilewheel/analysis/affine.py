@@ -181,6 +181,8 @@ def affine(index: Value) -> Affine | None:
             if index.op == "mod":
                 return Affine(left.coefficients, left.offset, left.divisor, by)
             return Affine(left.coefficients, left.offset, left.divisor * by)
+        case "shr", [Affine(modulus=None) as left, _] if 0 < (by := constant(index.args[1]) or 0) < 31:
+            return Affine(left.coefficients, left.offset, left.divisor << by)
     return None
 
 

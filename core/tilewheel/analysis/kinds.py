@@ -16,6 +16,18 @@ def is_chained(program: ir.Program) -> bool:
     return any(dot.left in later or dot.right in later for dot in dots)
 
 
+def ends_narrow(program: ir.Program, value: Value) -> bool:
+    """Whether all that comes of it is stored as floats of 16 bits or fewer, whose rounding hides its last bits."""
+    later = Dependence(program).on([value])
+    for node in ir.walk(program):
+        is_narrow = isinstance(node, ir.Store) and node.memory.dtype.is_float and node.memory.dtype.bits <= 16
+        if isinstance(node, ir.Store | ir.Atomic | ir.Print) and not (is_narrow or later.isdisjoint(ir.inputs(node))):
+            return False
+        if isinstance(node, ir.Region) and not later.isdisjoint(ir.controls(node)):
+            return False
+    return True
+
+
 def is_thin(dot: Dot, single: ir.Axis | None) -> bool:
     """Whether a side is a vector, given that tiles along `single` have one element."""
     left, right = set(dot.left.axes) - {single}, set(dot.right.axes) - {single}

@@ -53,6 +53,9 @@ class Target:
     If so, an output that is the input of a map or of a row's normalisation needs no copy of that input.
     """
 
+    plain_adds: int | None = None
+    """If it makes some `+=` straight to their cells, the most that a cell takes. The core spreads more over copies."""
+
     def __str__(self) -> str:
         return f"{self.backend}:{self.arch}"
 

@@ -14,6 +14,7 @@ from tilewheel.passes.across.expand import expand_tile_operations
 from tilewheel.passes.bounds import check_indices
 from tilewheel.passes.spill import spill_long_rows
 from tilewheel.passes.split import Capacity, split_long_loops
+from tilewheel.passes.spread_adds import spread_adds
 from tilewheel.passes.steps import map_programs, tidy_steps
 
 Result = TypeVar("Result")
@@ -27,7 +28,9 @@ def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Se
     most_held = target.limits.get("held_elements", 0)
     across = functools.partial(expand_tile_operations, native=target.native, most_held=most_held)
     spill = functools.partial(spill_long_rows, most_held=most_held)
-    return run_passes(sequence, (check_indices, across, split, spill, expand, tidy_steps))
+    summed_row = target.limits.get("summed_elements", 0)
+    spread = functools.partial(spread_adds, most=target.plain_adds or 0, longest_row=summed_row)
+    return run_passes(sequence, (check_indices, across, spread, split, spill, expand, tidy_steps))
 
 
 def capacity_of(target: Target) -> Capacity:

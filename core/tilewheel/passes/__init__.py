@@ -14,6 +14,7 @@ from tilewheel.passes.compensate import (
     rounding_residue,
 )
 from tilewheel.passes.copies import copy_carries
+from tilewheel.passes.dot_sums import chain_dot_loops, join_dot_scales, separate_addends
 from tilewheel.passes.expand import (
     dot_as_sum,
     expand_arg_reductions,
@@ -43,6 +44,7 @@ __all__ = [
     "as_range",
     "batch_sums",
     "carry_sums_in_f64",
+    "chain_dot_loops",
     "compensate_carries",
     "compensate_running_sums",
     "copy_carries",
@@ -57,6 +59,7 @@ __all__ = [
     "hoist_invariants",
     "hoist_uniform",
     "invariant_nodes",
+    "join_dot_scales",
     "lift_loop",
     "load_early",
     "longest_held",
@@ -71,6 +74,7 @@ __all__ = [
     "remove_dead_code",
     "rounding_residue",
     "run_passes",
+    "separate_addends",
     "simplify",
     "sink_adds",
     "split_wide_integers",

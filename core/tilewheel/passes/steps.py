@@ -174,14 +174,14 @@ def grid_over(
 
 
 def for_each_cell(
-    sequence: ir.Sequence, host: ir.Block, memory: Memory, body: Callable[[ir.Builder, tuple[Value, ...]], None]
+    like: ir.Sequence | Program, host: ir.Block, memory: Memory, body: Callable[[ir.Builder, tuple[Value, ...]], None]
 ) -> Launch:
     """A launch that runs `body` on the indices of every cell of `memory`. Its stores assign, whatever the modes."""
     new = ir.Builder(memory.location)
     prelude = ir.needed(tuple(n for n in ir.walk(host) if isinstance(n, ir.Const | ir.Map)), memory.extents)
     grid = grid_over(new, memory.extents, body)
     modes = {node.memory: Mode.INOUT for node in ir.accesses([grid])}
-    return make_launch(sequence, grid, (*prelude, *new.nodes), modes)
+    return make_launch(like, grid, (*prelude, *new.nodes), modes)
 
 
 def tidy_steps(sequence: ir.Sequence) -> ir.Sequence:

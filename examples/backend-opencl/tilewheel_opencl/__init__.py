@@ -7,7 +7,7 @@ from importlib import resources
 
 from tilewheel import hookimpl, ir
 from tilewheel.backend import ConfigError, LaunchedArtifact, Options, PrintedKernel, Target, check_options
-from tilewheel_simt import Blocking, Kernel, Machine, plan
+from tilewheel_simt import MOST_RUNS, Blocking, Kernel, Machine, plan
 
 from tilewheel_opencl.dialect import OpenCLDialect
 
@@ -20,7 +20,8 @@ TARGET = Target(
     parallelism=256,
     accurate_depth=32768,
     # The least that OpenCL promises, less the dialect's own room for shuffles.
-    limits={"threads": 256, "shared_bytes": (32 << 10) - 8 * 256},
+    limits={"threads": 256, "shared_bytes": (32 << 10) - 8 * 256, "summed_elements": 4096},
+    plain_adds=MOST_RUNS,
 )
 
 

@@ -36,7 +36,8 @@ def printed_kernels(program: ir.Program, target: CudaTarget, options: Options) -
     for chip in target.chips:
         gpu = machine(target, chip, settings)
         launches[chip] = _launches(program, gpu, chip, settings)
-        source = gpu.dialect.file([launch.kernel.source for launch in launches[chip]], helpers)
+        pads = ["tw_pad"] * any(launch.maps for launch in launches[chip])
+        source = gpu.dialect.file([launch.kernel.source for launch in launches[chip]], helpers + pads)
         printed.append(PrintedKernel(f"{program.symbol}.{chip.arch}.cu", "device", source))
     tables = print_tables(program, launches, target.has_ptx, launches[chip][-1].kernel.limit)
     return [*printed, PrintedKernel(f"{program.symbol}.c", "host", tables)]

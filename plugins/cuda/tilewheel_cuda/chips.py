@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tilewheel import ir
 from tilewheel.backend import ConfigError, MatrixShape, Options, Target, check_options
-from tilewheel_simt import MOST_HELD, Blocking, Machine, MatrixUnit
+from tilewheel_simt import MOST_HELD, MOST_RUNS, Blocking, Machine, MatrixUnit
 
 from tilewheel_cuda.dialect import Cuda
-from tilewheel_cuda.instructions import MMA, MMA_FP8, SCALED_MMA, WGMMA, WMMA_BF16, WMMA_F16, WMMA_TF32
-from tilewheel_cuda.units import Mma, Wmma
+from tilewheel_cuda.instructions import MMA, MMA_F64, MMA_FP8, SCALED_MMA, WGMMA, WMMA_BF16, WMMA_F16, WMMA_TF32
+from tilewheel_cuda.units import Dmma, Mma, Wmma
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -42,8 +42,8 @@ CHIPS = {
         # The A100 has 163 KB, but this code also runs on sm_86, and as PTX on every later chip.
         Chip("sm_80", "Ampere", 99 << 10, _AMPERE),
         Chip("sm_89", "Ada", 99 << 10, _AMPERE + MMA_FP8),
-        Chip("sm_90a", "Hopper", 227 << 10, _AMPERE + MMA_FP8 + WGMMA),
-        Chip("sm_100", "Blackwell B200", 227 << 10, _AMPERE + MMA_FP8),
+        Chip("sm_90a", "Hopper", 227 << 10, _AMPERE + MMA_FP8 + MMA_F64 + WGMMA),
+        Chip("sm_100", "Blackwell B200", 227 << 10, _AMPERE + MMA_FP8 + MMA_F64),
         Chip("sm_120a", "Blackwell RTX", 99 << 10, _AMPERE + MMA_FP8 + SCALED_MMA),
     )
 }
@@ -80,9 +80,11 @@ def find_target(arch: str | None) -> CudaTarget:
         parallelism=4 * 132,
         accurate_depth=32768,
         works_in_place=True,
+        plain_adds=MOST_RUNS,
         limits={
             "threads": ir.MAX_THREADS,
             "held_elements": MOST_HELD,
+            "summed_elements": MOST_HELD,
             "shared_bytes": min(chip.shared_bytes for chip in chips),
         },
         matrix_shapes=tuple(dict.fromkeys(shape for chip in chips for shape in chip.shapes)),
@@ -146,7 +148,8 @@ def usable_shapes(chip: Chip, settings: Settings, unit: str) -> tuple[MatrixShap
 
 def machine(target: CudaTarget, chip: Chip, settings: Settings) -> Machine:
     mma, scaled, wmma = (usable_shapes(chip, settings, unit) for unit in ("mma", "scaled_mma", "wmma"))
-    units: tuple[MatrixUnit, ...] = Mma(mma, scaled), Wmma(wmma)
+    narrow, wide = (tuple(shape for shape in mma if (shape in MMA_F64) == is_wide) for is_wide in (False, True))
+    units: tuple[MatrixUnit, ...] = Mma(narrow, scaled), Dmma(wide), Wmma(wmma)
     return Machine(
         target,
         dialect(chip),

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewheel.backend import MatrixShape
-from tilewheel.ir import accumulator, bf16, f8e4m3, f8e5m2, f16, f32, i8, i32, u8
+from tilewheel.ir import accumulator, bf16, f8e4m3, f8e5m2, f16, f32, f64, i8, i32, u8
 
-_PTX_TYPES = {f16: "f16", bf16: "bf16", f32: "tf32", i8: "s8", u8: "u8", f8e4m3: "e4m3", f8e5m2: "e5m2"}
+_PTX_TYPES = {f16: "f16", bf16: "bf16", f32: "tf32", f64: "f64", i8: "s8", u8: "u8", f8e4m3: "e4m3", f8e5m2: "e5m2"}
 _WMMA_SIZES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
 _WGMMA_WIDTHS = (256, 128, 64, 32, 16)
 MAX_BOX_RANK = 5
@@ -19,8 +19,8 @@ WMMA_TF32 = (MatrixShape("wmma", 16, 16, 8, f32, f32),)
 MMA = tuple(MatrixShape("mma", 16, 8, 32 // side.bytes, side, accumulator(side)) for side in (f16, bf16, i8, u8))
 MMA_FP8 = tuple(MatrixShape("mma", 16, 8, 32, side, f32) for side in (f8e4m3, f8e5m2))
 SCALED_MMA = tuple(MatrixShape("scaled_mma", 16, 8, 32, side, f32) for side in (f8e4m3, f8e5m2))
-# Not for 8-bit floats, whose sums wgmma keeps in fewer bits than f32 has.
-WGMMA = tuple(replace(shape, unit="wgmma", m=64, n=n) for shape in MMA for n in _WGMMA_WIDTHS)
+MMA_F64 = (MatrixShape("mma", 16, 8, 8, f64, f64),)
+WGMMA = tuple(replace(shape, unit="wgmma", m=64, n=n) for shape in MMA + MMA_FP8 for n in _WGMMA_WIDTHS)
 
 
 def size(shape: MatrixShape) -> str:
@@ -98,14 +98,26 @@ def _mma(shape: MatrixShape) -> str:
     return asm.define(function(shape), parameters, f"mma.sync.aligned.{size(shape)}.row.col.{types} {operands};")
 
 
+def _mma_f64(shape: MatrixShape) -> str:
+    asm, names = (
+        _Asm(),
+        {role: [f"{role}{place}" for place in range(count)] for role, count in zip("dab", (4, 4, 2), strict=True)},
+    )
+    d, a, b = ("{" + ", ".join(asm.one("+d" if role == "d" else "d", x) for x in names[role]) + "}" for role in "dab")
+    parameters = [f"f64{'&' * (role == 'd')} {name}" for role in "dab" for name in names[role]]
+    return asm.define(
+        function(shape), parameters, f"mma.sync.aligned.{size(shape)}.row.col.f64.f64.f64.f64 {d}, {a}, {b}, {d};"
+    )
+
+
 def _wgmma(shape: MatrixShape, a_in_registers: bool) -> str:
     asm, kind, is_float = _Asm(), _PTX_TYPES[shape.operand], shape.operand.is_float
     d = asm.array("+f" if is_float else "+r", "d", shape.n // 2)
     a = asm.array("r", "a", 4) if a_in_registers else asm.one("l", "a")
     b, keep = asm.one("l", "b"), asm.one("r", "keep")
     flags = ("B_ACROSS",) if a_in_registers else ("A_ACROSS", "B_ACROSS")
-    # Only the forms for floats can negate or transpose a side.
-    modifiers = ["1", "1", *(asm.one("n", flag) for flag in flags)] if is_float else []
+    # Only the forms for floats can negate a side, and only those for 16 bits can transpose one.
+    modifiers = ["1", "1"] * is_float + [asm.one("n", flag) for flag in flags if shape.operand.bits == 16]
     name = f"wgmma.mma_async.sync.aligned.{size(shape)}.{'f32' if is_float else 's32'}.{kind}.{kind}"
     text = f"{{.reg .pred p; setp.ne.b32 p, {keep}, 0; {name} {', '.join([d, a, b, 'p', *modifiers])};}}"
     parameters = (f"{shape.accumulator}* d", "const u32* a" if a_in_registers else "u64 a", "u64 b", "i32 keep")
@@ -128,9 +140,10 @@ def _box_copies(rank: int) -> Iterator[str]:
         text = f"{copy}.{kind} {to}, {box(asm)}, {barrier}{blocks};"
         parameters = ("void* to", "u64* barrier", "const tw_tensor_map* map", *coordinates)
         yield asm.define(f"tw_{name}_box{rank}", parameters, text, memory=True)
-    asm = _Asm()
-    text = f"{copy}.global.shared::cta.bulk_group {box(asm)}, [{asm.one('r', 'tw_shared_address(from)')}];"
-    yield asm.define(f"tw_store_box{rank}", ("void* from", "const tw_tensor_map* map", *coordinates), text, memory=True)
+    for name, kind in (("store", f"{copy}.global.shared::cta"), ("add", f"cp.reduce{copy[2:]}.global.shared::cta.add")):
+        asm, parameters = _Asm(), ("void* from", "const tw_tensor_map* map", *coordinates)
+        text = f"{kind}.bulk_group {box(asm)}, [{asm.one('r', 'tw_shared_address(from)')}];"
+        yield asm.define(f"tw_{name}_box{rank}", parameters, text, memory=True)
 
 
 def definitions() -> Iterator[str]:
@@ -139,4 +152,5 @@ def definitions() -> Iterator[str]:
     for rank in range(1, MAX_BOX_RANK + 1):
         yield from _box_copies(rank)
     yield from map(_mma, MMA + MMA_FP8 + SCALED_MMA)
+    yield from map(_mma_f64, MMA_F64)
     yield from (_wgmma(shape, in_registers) for shape in WGMMA for in_registers in (False, True))

@@ -10,6 +10,9 @@ from tilewheel_simt import Code, Dealing, Kernel
 
 from tilewheel_cuda.chips import Chip
 
+_MAP_TYPES = {ir.u8: 0, ir.u16: 1, ir.u32: 2, ir.u64: 4, ir.f32: 7}
+"""As the driver numbers them. The engine copies other dtypes as bits, and adds only these."""
+
 
 @dataclass(frozen=True)
 class TensorMap:
@@ -17,11 +20,19 @@ class TensorMap:
 
     name: str
     operand: int
+    dtype: ir.DType
     dimensions: tuple[int, ...]
     """The operand's, in the order in which a box lies in shared memory."""
     box: tuple[int, ...]
     steps: tuple[str, ...] = ()
     """Host expressions for how far apart a box's elements are along each of those."""
+    conditions: tuple[str, ...] = ()
+    """If it has any, the kernel does without it where one fails."""
+
+    @property
+    def flag(self) -> str:
+        """The parameter that says whether its conditions hold."""
+        return f"has_{self.name}"
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,8 @@ class Launch:
     """How many blocks run at once on a multiprocessor, for a kernel that has a cost."""
     cost: Cost | None = None
     """By which it competes with the other kernels that have one, and whose conditions hold."""
+    has_vectors: bool = False
+    """Whether a pipelined kernel needs alignment for accesses of its own, beside the producer's."""
 
 
 def blob_name(program: ir.Program, chip: Chip, is_ptx: bool = False) -> str:
@@ -62,6 +75,7 @@ def _kernel_tables(launch: Launch, name: str) -> Iterator[str]:
     yield "}"
     rows = [_braced((f"TW_CUDA_{p.kind.upper()}", p.index, p.dimension)) for p in kernel.entry.parameters]
     rows += [_braced(("TW_CUDA_MAP", place, 0)) for place in range(len(launch.maps))]
+    rows += [_braced(("TW_CUDA_HAS_MAP", place, 0)) for place, each in enumerate(launch.maps) if each.conditions]
     yield f"static const tw_cuda_parameter {name}_parameters[] = {_braced([*rows, '{TW_CUDA_END, 0, 0}'])};"
     if launch.maps:
         rows = []
@@ -70,7 +84,11 @@ def _kernel_tables(launch: Launch, name: str) -> Iterator[str]:
             function = f"{name}_{each.name}steps" if steps else "NULL"
             if steps:
                 yield from (f"static void {function}(const tw_call* call, uint32_t* apart) {{", *steps, "}")
-            rows.append(_braced((each.operand, _braced(each.dimensions), _braced(each.box), function)))
+            suits = f"{name}_{each.name}suits" if each.conditions else "NULL"
+            if each.conditions:
+                yield f"static bool {suits}(const tw_call* call) {{ return {' && '.join(each.conditions)}; }}"
+            kind = _MAP_TYPES[each.dtype if each.dtype in _MAP_TYPES else ir.dtype_named(f"u{8 * each.dtype.bytes}")]
+            rows.append(_braced((each.operand, kind, _braced(each.dimensions), _braced(each.box), function, suits)))
         yield f"static const tw_cuda_map {name}_maps[] = {_braced(rows)};"
     yield ""
 

@@ -1,9 +1,9 @@
-"""The matrix units that one warp drives: wmma and mma.sync."""
+"""The matrix units that one warp drives: wmma, and mma.sync for narrow sides and for f64."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewheel import ir
 from tilewheel.backend import MatrixShape
@@ -18,7 +18,11 @@ from tilewheel_simt import (
     RegisterUnit,
     Role,
     SharedTile,
+    Tile,
+    Values,
     log2,
+    spread,
+    thread_position,
 )
 
 from tilewheel_cuda.instructions import function, wmma_registers
@@ -58,6 +62,7 @@ class Mma(RegisterUnit):
 
     shapes: tuple[MatrixShape, ...]
     scaled_shapes: tuple[MatrixShape, ...] = ()
+    truncates = True
 
     def arrangement(
         self, role: Role, shape: MatrixShape, rows: Sequence[Bit], columns: Sequence[Bit], depth: Sequence[Bit]
@@ -93,3 +98,37 @@ class Mma(RegisterUnit):
         self, shape: MatrixShape, accumulator: Sequence[str], a: str, b: str, scales: Sequence[str]
     ) -> str:
         return f"{function(shape)}({', '.join((*accumulator, a, b, *scales))});"
+
+
+class Dmma(Mma):
+    """A lane holds two neighbours along the depth, as a result does along its columns. Any order would do for a sum."""
+
+    def arrangement(
+        self, role: Role, shape: MatrixShape, rows: Sequence[Bit], columns: Sequence[Bit], depth: Sequence[Bit]
+    ) -> Arrangement:
+        if role == "a":
+            return Arrangement((*depth[1:3], *rows[:3]), (rows[3], depth[0]))
+        if role == "b":
+            return Arrangement((*depth[1:3], *columns[:3]), (depth[0],))
+        return Arrangement((*columns[1:3], *rows[:3]), (columns[0], rows[3]))
+
+    def transposes(self, dtype: ir.DType) -> bool:
+        return True
+
+    def multiply(self, emitter: Values, product: Product, accumulator: Tile) -> None:
+        held, depth = self.takes_registers(emitter, product), product.depth
+        requests = [(product.b, self.form(emitter, product, "b")), (product.a, self.form(emitter, product, "a"))]
+        staged = emitter.stage(product.dot, requests[: 2 - held])
+        if not held and len(depth) > 3 and staged[0].columns[0] == depth[0]:  # so that two rows share no bank
+            product = replace(product, depth=(depth[0], *depth[2:4], depth[1], *depth[4:]))
+        roles: tuple[Role, ...] = ("a", "b", "accumulator")
+        (a, a_layout), (b, b_layout), (total, _) = (self.arranged(role, product) for role in roles)
+        left = emitter.masked(product.a, a_layout, product.dot.over) if held else None
+        pieces = [bit for bit in (*product.rows[4:], *product.columns[3:]) if bit not in product.layout]
+        with emitter.each(product.depth[3:], {}, "k", braced=True) as step:
+            left = left or emitter.read(staged[1], "left", product.a.axes, a_layout, step)
+            right = emitter.read(staged[0], "right", product.b.axes, b_layout, step)
+            with emitter.each(pieces, {**step, **thread_position(a_layout)}) as at:
+                parts = (accumulator, total), (left, a), (right, b)
+                operands = [tile.at(each) for tile, own in parts for each in spread(at, own.registers)]
+                emitter.line(f"{function(product.shape)}({', '.join(operands)});")

@@ -6,14 +6,20 @@ from dataclasses import dataclass
 
 from tilewheel import ir
 from tilewheel.backend import ConfigError, Options, Target, check_options
-from tilewheel_simt import MOST_HELD, Blocking, Machine
+from tilewheel_simt import MOST_HELD, MOST_RUNS, Blocking, Machine
 
 from tilewheel_msl.dialect import CoherentMslDialect, MslDialect
 from tilewheel_msl.launcher import MOST_BLOCKS
 from tilewheel_msl.matrix import SimdgroupMatrix
 
 ARCH = "apple7"
-_LIMITS = {"threads": 1024, "shared_bytes": 32 << 10, "buffers": 31, "held_elements": MOST_HELD}
+_LIMITS = {
+    "threads": 1024,
+    "shared_bytes": 32 << 10,
+    "buffers": 31,
+    "held_elements": MOST_HELD,
+    "summed_elements": 4096,
+}
 _SIZES = (16, 32, 64, 128)
 _CHOICES: dict[str, tuple[object, ...]] = {
     "matrix": ("simdgroup", "plain"),
@@ -43,6 +49,7 @@ def find_target(arch: str | None) -> MslTarget:
         parallelism=4 * 40,
         accurate_depth=32768,
         limits=_LIMITS,
+        plain_adds=MOST_RUNS,
         matrix_shapes=SimdgroupMatrix.shapes,
     )
 

@@ -23,6 +23,8 @@ class Rehearsal:
     def __init__(self, program: ir.Program, arguments: Mapping[str, ir.Number]) -> None:
         self.program, self.host = program, host_expressions(program)
         self.misaligned: dict[ir.Memory, str] = {}
+        self.realigned: set[ir.Memory] = set()
+        """Operands of which the launcher takes aligned copies."""
         self._scope = {
             **FUNCTIONS,
             "dims": [arguments[dim.name] for dim in program.dims],
@@ -42,7 +44,7 @@ class Rehearsal:
         if math.prod(shape[dimension + 1 :]) > 1:
             return False
         row = shape[dimension] * operand.dtype.bytes
-        if math.prod(shape[:dimension]) > 1 and row % size:
+        if math.prod(shape[:dimension]) > 1 and row % size and operand not in self.realigned:
             self.misaligned.setdefault(operand, f"rows of `{operand.name}` have {row:,} bytes, no multiple of {size}")
             return False
         return True

@@ -28,6 +28,10 @@ class Unit(abc.ABC):
     ) -> Layout:
         """Of the result. With `whole_rows` a reduction or another dot reads it, and wants each row in one subgroup."""
 
+    def narrowed(self, shape: MatrixShape, columns: int) -> MatrixShape:
+        """The shape to use where the layout leaves a subgroup only so many columns."""
+        return shape
+
 
 @dataclass(frozen=True)
 class Blocking:

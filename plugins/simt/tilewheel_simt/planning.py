@@ -19,6 +19,7 @@ from tilewheel_simt.machine import Machine
 from tilewheel_simt.schedule.approximation import avoid_cancelling_tanh
 from tilewheel_simt.schedule.cost import cycles
 from tilewheel_simt.schedule.plan import Plan
+from tilewheel_simt.schedule.pressure import product_registers
 from tilewheel_simt.schedule.search import Point, Search, choose_schedule
 from tilewheel_simt.schedule.sizing import Sizer
 from tilewheel_simt.schedule.tiling import Schedule
@@ -67,6 +68,7 @@ def prepare(program: ir.Program, machine: Machine) -> ir.Program:
             passes.reduce_thin_dots,
             passes.hoist_dot_scales,
             passes.hoist_dot_sides,
+            passes.chain_dot_loops,
             passes.remove_dead_code,
             passes.lift_loop,
             passes.sink_adds,
@@ -91,7 +93,7 @@ def _has_scaling_units(program: ir.Program, machine: Machine) -> bool:
 def _printers(program: ir.Program, machine: Machine, has_own_products: bool) -> Iterator[Callable[[str], Kernel]]:
     """One for each kernel, the fastest first. It takes the kernel's name."""
     if ir.nodes_of(program, ir.Dot):
-        for case in thin_cases(program, machine):
+        for case in thin_cases(program, machine, has_own_products):
             search = _search(passes.reduce_thin_dots(program, case.single), machine, case)
             yield functools.partial(print_searched, search.best())
         aligned = dot_cases(program)
@@ -209,7 +211,7 @@ def _print_with_dots(program: ir.Program, machine: Machine, case: Case, name: st
             bounded = limited(case, looped, longest)
             for blocking in blockings:
                 chosen = choose_schedule(looped, machine, bounded, blocking)
-                if chosen.product_registers <= blocking.registers or blocking is blockings[-1]:
+                if product_registers(chosen) <= blocking.registers or blocking is blockings[-1]:
                     yield _print(chosen, name)
 
     return _fitting(kernels(), program, machine)

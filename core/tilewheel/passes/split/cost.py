@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -136,7 +137,10 @@ class _Model:
         for dot in (dot for dot in self.products if axis in dot.axes):
             others = [other for other in dot.axes if other is not axis]
             is_thin = self.product(map(self.extent, others)) <= _THIN
-            return call("where", is_thin & (axis not in self.dense), self.number(_THIN), _LINE)
+            # Wide tiles read the sides fewer times, and so are worth more parts.
+            is_wide = functools.reduce(operator.and_, (self.extent(each) > _LINE for each in dot.axes))
+            line = call("where", is_wide, self.number(2 * _LINE), _LINE)
+            return call("where", is_thin & (axis not in self.dense), self.number(_THIN), line)
         return _LINE if axis in self.dense else 1
 
     def instances(self) -> Value:

@@ -47,3 +47,37 @@ extern "C" __global__ void tw_sum_parts_T(const __grid_constant__ tw_tensor tens
   for (i32 row = 1; row < blockDim.y; ++row) total = tw_add_T(total, runs[row * blockDim.x + threadIdx.x]);
   *(T*)tw_cell(tensor, number) = total;
 }
+
+template <class Cell> TW_INLINE void tw_gather_line(const u8* from, i64 stride, i64 count, u8* to) {
+  union {
+    Cell cells[16 / sizeof(Cell)];
+    uint4 line;
+  } own;
+  tw_unrolled(i, 16 / sizeof(Cell)) own.cells[i] = i < count ? ((const Cell*)from)[i * stride] : 0;
+  *(uint4*)to = own.line;
+}
+
+// Copies an operand to where its rows along one dimension start on lines of 16 bytes. A thread writes one line.
+extern "C" __global__ void tw_pad(const __grid_constant__ tw_tensor from, const __grid_constant__ tw_tensor to,
+                                  i32 along, u32 lines) {
+  u32 number = blockIdx.x * blockDim.x + threadIdx.x;
+  if (tw_follow()) return;
+  tw_lead();
+  if (number >= lines) return;
+  const u32 bytes = from.element_bytes, line = 16 / bytes;
+  const u8* source = from.data;
+  u8* target = to.data;
+  i64 count = 0;
+  for (i32 dimension = from.rank - 1; dimension >= 0; --dimension) {
+    const u32 step = dimension == along ? line : 1, extent = ((u32)from.shape[dimension] + step - 1) / step;
+    const i64 index = number % extent * step;
+    number /= extent;
+    source += index * from.strides[dimension] * bytes;
+    target += index * to.strides[dimension] * bytes;
+    if (dimension == along) count = from.shape[along] - index;
+  }
+  if (bytes == 1) tw_gather_line<u8>(source, from.strides[along], count, target);
+  if (bytes == 2) tw_gather_line<u16>(source, from.strides[along], count, target);
+  if (bytes == 4) tw_gather_line<u32>(source, from.strides[along], count, target);
+  if (bytes == 8) tw_gather_line<u64>(source, from.strides[along], count, target);
+}

@@ -107,10 +107,6 @@ TW_INLINE void tw_arrive_after_copies(u64* barrier) {
 
 TW_INLINE void tw_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-TW_INLINE void tw_read_line(f32& a, f32& b, f32& c, f32& d, u32 from) {
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "r"(from) : "memory");
-}
-
 // Two bytes as the halves of a word. Each is its low seven bits set into the mantissa of 128, less 128 or 256.
 TW_INLINE u32 tw_i8_pair_to_bf16(u16 pair) {
   const u32 spread = __byte_perm(pair, 0, 0x4140);
@@ -129,11 +125,87 @@ TW_INLINE u32 tw_i8_pair_to_f16(u16 pair) {
   return both;
 }
 
+TW_INLINE u32 tw_word(const void* line, u32 place) {
+  const uint4 all = *(const uint4*)line;
+  return place == 0 ? all.x : place == 1 ? all.y : place == 2 ? all.z : all.w;
+}
+
+TW_INLINE u32 tw_byte(u32 word, u32 place) {
+  const u32 byte = __byte_perm(word, 0, 0x4440 + place);
+  __builtin_assume(byte < 256);
+  return byte;
+}
+
+// Sets the low bits of each half into the mantissa of `unit`.
+TW_INLINE u32 tw_masked_pair(u32 halves, u32 mask, u32 unit) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(halves) : "r"(mask * 0x10001), "r"(unit));
+  return halves;
+}
+
+// Two fields of one word, shifted down, as the halves of a word. One multiply moves a neighbour there.
+template <int WIDTH> TW_INLINE u32 tw_fields(u32 first, u32 second, u32 first_shift, u32 second_shift) {
+  if (first_shift < 16 && second_shift - first_shift == 16) return first;
+  if (WIDTH > 5 || first_shift >= 64 || second_shift - first_shift != WIDTH) return tw_pack2(first, second);
+  first &= (1 << 2 * WIDTH) - 1;
+  asm("mul.lo.u32 %0, %0, %1;" : "+r"(first) : "r"(1 + (1 << 16 - WIDTH)));
+  return first;
+}
+
+TW_INLINE u32 tw_add_pair_T(u32 a, u32 b) {
+  asm("add.rn." TW_TEXT(T) "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+TW_INLINE u32 tw_sub_pair_T(u32 a, u32 b) {
+  asm("sub.rn." TW_TEXT(T) "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+TW_INLINE u32 tw_mul_pair_T(u32 a, u32 b) {
+  asm("mul.rn." TW_TEXT(T) "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+TW_INLINE u32 tw_fma_pair_T(u32 a, u32 b, u32 c) {
+  asm("fma.rn." TW_TEXT(T) "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Three pairs of bf16 that add up to two f32. The pieces of a number share its sign, and only the last can be infinite:
+// that one meets only the other side's first, so infinities and NaNs come out as in a plain product.
+TW_INLINE void tw_split_pair(u32 (&pieces)[3], f32 low, f32 high) {
+  tw_unrolled(i, 2) {
+    asm("cvt.rz.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pieces[i]) : "f"(high), "f"(low));
+    low -= __uint_as_float(pieces[i] << 16);
+    high -= __uint_as_float(pieces[i] & 0xffff0000);
+  }
+  pieces[2] = tw_round_pair_bf16(low, high);
+}
+
 // Four matrices of 8 by 8 elements of 16 bits, each transposed. A lane gives the address of one row.
 TW_INLINE void tw_store_transposed(void* row, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(tw_shared_address(row)),
                "r"(a), "r"(b), "r"(c), "r"(d)
                : "memory");
+}
+
+// What is worked out from this stays in its branch, and takes no registers from the loops around it.
+TW_INLINE i32 tw_thread_afresh() {
+  i32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// In assembly, since the compiler would work each address out afresh, behind a branch of its own.
+template <class Cell> TW_INLINE void tw_store_if(bool condition, Cell*& to, Cell value) {
+  union {
+    u32 bits;
+    Cell cell;
+  } own = {0};
+  own.cell = value;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p st.b%3 [%0], %2;}"
+               : "+l"(to)
+               : "r"((u32)condition), "r"(own.bits), "n"(8 * sizeof(Cell)));
 }
 
 TW_INLINE void tw_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

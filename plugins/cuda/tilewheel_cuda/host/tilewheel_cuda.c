@@ -8,6 +8,8 @@
 
 #define OLDEST_PTX "9.0"  // CUDA 13.0's
 #define MAX_WORKSPACE_BYTES (64 << 20)
+#define MAX_PADDED_BYTES (1 << 30)
+#define CYCLES_WORTH_PADDING 2500
 #define HELPER_THREADS 512  // as in tw_sum_parts_T
 #define MAX_HELPER_ROWS 16
 #define PARTS_A_ROW 8
@@ -161,9 +163,9 @@ static int encode(cu_tensor_map* encoded, const tw_cuda_map* map, const tw_tenso
     strides[place] = shape[place] > 1 ? tensor->strides[map->dimensions[place]] * tensor->element_bytes : 16;
     box[place] = map->box[place] * steps[place];
   }
-  // The unsigned types of 1, 2 and 4 bytes are numbered 0 to 2, and the swizzles of 32, 64 and 128 bytes 1 to 3.
-  const int type = __builtin_ctz(tensor->element_bytes), swizzle = __builtin_ctz(box[0] * tensor->element_bytes) - 4;
-  return tw_cu.cuTensorMapEncodeTiled(encoded, type, tensor->rank, tensor->data, shape, strides + 1, box, steps, 0,
+  // The swizzles of 32, 64 and 128 bytes are numbered 1 to 3.
+  const int swizzle = __builtin_ctz(box[0] * tensor->element_bytes) - 4;
+  return tw_cu.cuTensorMapEncodeTiled(encoded, map->type, tensor->rank, tensor->data, shape, strides + 1, box, steps, 0,
                                       swizzle, CU_L2_PROMOTION_128, 0);
 }
 
@@ -201,6 +203,7 @@ static int run(const session* s, const tw_cuda_kernel* kernel, void* function, c
     map_count += kernel->parameters[count].kind == TW_CUDA_MAP;
   const void* arguments[count + 1];
   cu_tensor_map maps[map_count + 1];
+  int32_t has_map[map_count + 1];
   for (int place = 0; place < count && !result; ++place) {
     const int index = kernel->parameters[place].index;
     switch (kernel->parameters[place].kind) {
@@ -210,9 +213,13 @@ static int run(const session* s, const tw_cuda_kernel* kernel, void* function, c
       case TW_CUDA_SCALAR: arguments[place] = &s->call->scalars[index]; break;
       case TW_CUDA_PARTS: arguments[place] = &parts; break;
       case TW_CUDA_PART_STRIDE: arguments[place] = &part_strides[index]; break;
-      default:
+      case TW_CUDA_HAS_MAP: arguments[place] = &has_map[index]; break;
+      default: {
+        const tw_cuda_map* map = &kernel->maps[index];
         arguments[place] = &maps[index];
-        result = encode(&maps[index], &kernel->maps[index], &operands[kernel->maps[index].operand], s->call);
+        has_map[index] = !map->suits || map->suits(s->call);
+        if (has_map[index]) result = encode(&maps[index], map, &operands[map->operand], s->call);
+      }
     }
   }
   const unsigned blocks = clusters_to_start(s, kernel, clusters * parts) * kernel->cluster;
@@ -243,6 +250,18 @@ static int32_t count_parts(const session* s, const tw_cuda_kernel* kernel, tw_cu
   return most > 1 ? divide_up(work.ordered, divide_up(work.ordered, most)) : 1;
 }
 
+// Memory that lasts for the launches between this and `give_back`: the graph's own during a capture, or else the pool's.
+static int borrow(const session* s, void* pool, int64_t bytes, void** workspace, bool* is_pooled) {
+  const int result = tw_cuda_graph_workspace(s->gpu, s->call->stream, bytes, workspace);
+  *is_pooled = !result && !*workspace;
+  return *is_pooled ? tw_cu.cuMemAllocFromPoolAsync(workspace, bytes, pool, s->call->stream) : result;
+}
+
+static int give_back(const session* s, void* workspace, bool is_pooled, int result) {
+  const int freed = is_pooled ? tw_cu.cuMemFreeAsync(workspace, s->call->stream) : 0;
+  return result ? result : freed;
+}
+
 static int run_in_parts(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work) {
   const int count = s->program->operand_count;
   const tw_tensor* operands = s->call->operands;
@@ -261,10 +280,8 @@ static int run_in_parts(const session* s, const tw_cuda_kernel* kernel, tw_cuda_
   }
 
   const int64_t bytes = part_bytes(s);
-  result = tw_cuda_graph_workspace(s->gpu, s->call->stream, parts * bytes, &workspace);
-  const bool is_pooled = !result && !workspace;
-  if (is_pooled) result = tw_cu.cuMemAllocFromPoolAsync(&workspace, parts * bytes, pool, s->call->stream);
-  if (result) return result;
+  bool is_pooled;
+  if ((result = borrow(s, pool, parts * bytes, &workspace, &is_pooled))) return result;
   tw_tensor copies[count];
   char* next = workspace;
   for (int index = 0; index < count; ++index) {
@@ -287,8 +304,7 @@ static int run_in_parts(const session* s, const tw_cuda_kernel* kernel, tw_cuda_
     void* arguments[] = {(void*)&operands[index], &cells, &copies[index].data, &part_strides[index], (void*)&parts};
     if (part_strides[index]) result = run_helper(s, s->program->sum_kernels[index], cells, rows, arguments);
   }
-  const int freed = is_pooled ? tw_cu.cuMemFreeAsync(workspace, s->call->stream) : 0;
-  return result ? result : freed;
+  return give_back(s, workspace, is_pooled, result);
 }
 
 static double cycles(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work) {
@@ -319,6 +335,85 @@ static const tw_cuda_kernel* choose(const session* s, tw_cuda_work* chosen_work)
   return chosen;
 }
 
+static bool is_loaded_in_boxes(const tw_cuda_image* image, int operand) {
+  for (const tw_cuda_kernel* kernel = image->kernels; kernel < image->kernels + image->kernel_count; ++kernel)
+    for (const tw_cuda_parameter* each = kernel->parameters; each->kind != TW_CUDA_END; ++each)
+      if (each->kind == TW_CUDA_MAP && kernel->maps[each->index].operand == operand && !kernel->maps[each->index].suits)
+        return true;
+  return false;
+}
+
+// Makes `tensor` a copy at `offset` whose rows start on lines, and gives its bytes: none if the engine takes it as it is.
+static int64_t lay_out_copy(tw_tensor* tensor, int along, int64_t offset) {
+  bool is_fit = tensor->strides[along] == 1 && (uintptr_t)tensor->data % 16 == 0;
+  int64_t strides[tensor->rank], bytes = divide_up(tensor->shape[along] * tensor->element_bytes, 16) * 16;
+  for (int dimension = tensor->rank - 1; dimension >= 0; --dimension) {
+    const int64_t own = tensor->shape[dimension] > 1 ? tensor->strides[dimension] : 0;
+    strides[dimension] = dimension == along ? 1 : own ? bytes / tensor->element_bytes : 0;
+    if (dimension == along || !own) continue;
+    is_fit &= own > 0 && own * tensor->element_bytes % 16 == 0;
+    bytes = least(bytes, MAX_PADDED_BYTES + 16ll) * tensor->shape[dimension];
+  }
+  if (is_fit || !cells_of(tensor)) return 0;
+  tensor->data = (void*)offset;
+  memcpy(tensor->strides, strides, sizeof strides);
+  return least(bytes, MAX_PADDED_BYTES + 16ll);
+}
+
+static int pad(const session* s, tw_tensor from, tw_tensor to, int along, int64_t bytes) {
+  const int last = from.rank - 1;
+  for (int dimension = 0; dimension <= last; ++dimension)
+    if (!to.strides[dimension]) from.shape[dimension] = 1;
+  // Neighbouring threads go along the last dimension, so that is to be the source's contiguous one.
+  if (last && from.strides[last - 1] == 1 && from.strides[last] != 1) {
+    int64_t* const rows[] = {from.shape, from.strides, to.strides};
+    for (int row = 0; row < 3; ++row) {
+      const int64_t before = rows[row][last - 1];
+      rows[row][last - 1] = rows[row][last], rows[row][last] = before;
+    }
+    along = 2 * last - 1 - along;
+  }
+  uint32_t lines = bytes / 16;
+  return run_helper(s, "tw_pad", lines, 1, (void*[]){&from, &to, &along, &lines});
+}
+
+// Runs a pipelined kernel on copies of the sides that the copy engine cannot take, if that is possible and pays.
+static bool run_padded(session s, bool keeps_transposition, int* result) {
+  const int count = s.program->operand_count;
+  const tw_tensor* given = s.call->operands;
+  tw_tensor operands[count + 1];
+  int64_t bytes[count + 1], total = 0;
+  int along[count + 1];
+  for (int index = 0; index < count; total += divide_up(bytes[index++], 256) * 256) {
+    const tw_tensor* own = memcpy(&operands[index], &given[index], sizeof(tw_tensor));
+    along[index] = own->rank - 1;
+    along[index] -= keeps_transposition && own->rank > 1 && own->strides[own->rank - 1] != 1 && own->strides[own->rank - 2] == 1;
+    bytes[index] = is_loaded_in_boxes(s.module->image, index) ? lay_out_copy(&operands[index], along[index], total) : 0;
+  }
+  if (!total || total > MAX_PADDED_BYTES || part_bytes(&s)) return false;
+  tw_call call = *s.call;
+  call.operands = operands, s.call = &call;
+  tw_cuda_work work;
+  const tw_cuda_kernel* kernel = choose(&s, &work);
+  void *workspace, *pool = kernel && cycles(&s, kernel, work) > CYCLES_WORTH_PADDING ? tw_cuda_pool(s.gpu, MAX_WORKSPACE_BYTES) : NULL;
+  bool is_pooled;
+  if (!pool || borrow(&s, pool, total, &workspace, &is_pooled)) return false;
+  for (int index = 0; index < count && !*result; ++index) {
+    if (!bytes[index]) continue;
+    operands[index].data = (char*)workspace + (uintptr_t)operands[index].data;
+    *result = pad(&s, given[index], operands[index], along[index], bytes[index]);
+  }
+  *result = give_back(&s, workspace, is_pooled, *result ? *result : run_in_parts(&s, kernel, work));
+  return true;
+}
+
+static int run_best(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work) {
+  const bool is_last_resort = kernel == s->module->image->kernels + s->module->image->kernel_count - 1;
+  int result = 0;
+  if (is_last_resort && (run_padded(*s, true, &result) || run_padded(*s, false, &result))) return result;
+  return run_in_parts(s, kernel, work);
+}
+
 tw_status tw_cuda_launch(tw_cuda_program* program, const tw_call* call) {
   session s;
   tw_cuda_work work = {0};
@@ -328,7 +423,7 @@ tw_status tw_cuda_launch(tw_cuda_program* program, const tw_call* call) {
     snprintf(call->error, TW_ERROR_SIZE, "%s", program->limit);
     status = TW_BAD_ARGUMENT;
   }
-  if (!status) status = tw_cuda_check(run_in_parts(&s, kernel, work), "launch the kernel", call->error);
+  if (!status) status = tw_cuda_check(run_best(&s, kernel, work), "launch the kernel", call->error);
   tw_cuda_leave(s.is_pushed);
   return status;
 }

@@ -17,16 +17,18 @@ typedef struct {
     TW_CUDA_SCALAR,
     TW_CUDA_PARTS,
     TW_CUDA_PART_STRIDE,
-    TW_CUDA_MAP
+    TW_CUDA_MAP,
+    TW_CUDA_HAS_MAP
   } kind;
   int index, dimension;
 } tw_cuda_parameter;
 
 // A tensor map. Its first dimension is contiguous, and a box's rows are swizzled over their whole length.
 typedef struct {
-  int operand, dimensions[TW_CUDA_MAX_MAP_RANK];
+  int operand, type, dimensions[TW_CUDA_MAX_MAP_RANK];
   uint32_t box[TW_CUDA_MAX_MAP_RANK];
   void (*steps)(const tw_call* call, uint32_t* steps);  // NULL, or sets those between a box's elements that are not 1
+  bool (*suits)(const tw_call* call);                   // NULL for a load. A store does without where this fails
 } tw_cuda_map;
 
 typedef struct {

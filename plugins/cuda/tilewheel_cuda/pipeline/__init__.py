@@ -6,10 +6,11 @@ tilings, and the launcher takes the one that should end first.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tilewheel import analysis, ir
+from tilewheel import analysis, ir, passes
 from tilewheel_simt import (
     Blocking,
     Case,
@@ -17,8 +18,10 @@ from tilewheel_simt import (
     Machine,
     RegisterUnit,
     Schedule,
+    Unit,
     choose_schedule,
     prepare,
+    product_registers,
     ragged_level,
     uneven_levels,
 )
@@ -27,13 +30,16 @@ from tilewheel_cuda.chips import Chip, Settings, usable_shapes
 from tilewheel_cuda.launches import Launch
 from tilewheel_cuda.pipeline.consumer import Consumer
 from tilewheel_cuda.pipeline.design import Design
-from tilewheel_cuda.pipeline.fma import Fma
 from tilewheel_cuda.pipeline.kernel import print_pipeline
-from tilewheel_cuda.pipeline.overlap import OverlappingConsumer
-from tilewheel_cuda.pipeline.rings import feeding_loads
+from tilewheel_cuda.pipeline.overlap import OverlappingConsumer, is_sliced, wave_sums
+from tilewheel_cuda.pipeline.rings import Way, feeding_loads
 from tilewheel_cuda.pipeline.softmax import defer_scales
-from tilewheel_cuda.pipeline.tilings import FMA, MMA, WGMMA, Tiling, TilingSet
-from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Wgmma
+from tilewheel_cuda.pipeline.splitting import SplitWgmma
+from tilewheel_cuda.pipeline.tilings import F64, MMA, SPLIT, WGMMA, Tiling, TilingSet
+from tilewheel_cuda.pipeline.timetable import find_delay, start_dots_early
+from tilewheel_cuda.pipeline.unpacking import with_whole_words
+from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Wgmma, has_short_sums
+from tilewheel_cuda.units import Dmma
 
 _MOST_STAGES = 8
 _RESERVED_BYTES = 1024
@@ -41,45 +47,65 @@ _RESERVED_BYTES = 1024
 
 
 def pipelined_launches(program: ir.Program, machine: Machine, chip: Chip, settings: Settings) -> list[Launch]:
-    program, wgmma = prepare(program, machine), Wgmma(usable_shapes(chip, settings, "wgmma"))
-    warp_units = machine.units
-    machine = replace(machine, units=(wgmma, *warp_units))
-    if (tilings := _tiling_set(program, machine, chip, settings)) is None:
+    program, warp_units = prepare(program, machine), machine.units
+    machine = replace(machine, units=_units(program, machine, chip, settings))
+    if (tilings := _tiling_set(program, machine)) is None:
         return []
-    if analysis.is_chained(program) and not settings.exact_math:
-        program = defer_scales(program)
+    program = passes.run_passes(program, _passes(program, machine, settings))
     launches: list[Launch] = []
-    made = []
+    made, loose = set(), set()
     for looped, case, usual in tilings.candidates(program):
         tiling = settings.applied_to(usual)
         is_wgmma = tilings is WGMMA and not tiling.by_warps
-        units = warp_units if tiling.by_warps else machine.units
-        if tilings is FMA:
-            units = (Fma(frozenset(map(case.contiguous_axis, feeding_loads(looped)))),)
         if tiling.by_warps and (tiling != usual or not _is_direct(looped)):
             continue
-        for chosen in _schedules(looped, replace(machine, units=units), case, tiling, tilings.registers, is_wgmma):
+        own = replace(machine, units=warp_units) if tiling.by_warps else machine
+        for chosen in _schedules(looped, own, case, tiling, tilings.registers, is_wgmma):
             cluster = _cluster(chosen, tiling.cluster) if is_wgmma else None
-            design = Design(chip.capability >= 90, cluster, tiling.ping_pong and is_wgmma)
-            if (key := (case, list(chosen.sizes.values()), bool(cluster), design.ping_pong)) in made:
+            design = Design(
+                chip.capability >= 90, cluster, tiling.ping_pong and is_wgmma, is_crowded=_registers(chosen) > 192
+            )
+            if (key := (repr(case), *chosen.sizes.values(), bool(cluster), design.ping_pong)) in made:
                 break
             if launch := _deepest(chosen, design, settings.stages, f"{program.symbol}_pipeline{len(launches)}"):
-                made.append(key)
+                made.add(key)
                 launches.append(launch)
+            is_plain = not (cluster or design.ping_pong or case.transposed)
+            if launch and launch.has_vectors and is_plain and repr(case) not in loose:
+                name = f"{program.symbol}_pipeline{len(launches)}"
+                launches += filter(None, [_deepest(chosen, replace(design, is_loose=True), settings.stages, name)])
+                loose.add(repr(case))
             if launch or design.ping_pong:
                 break
     return launches
 
 
-def _tiling_set(program: ir.Program, machine: Machine, chip: Chip, settings: Settings) -> TilingSet | None:
+def _units(program: ir.Program, machine: Machine, chip: Chip, settings: Settings) -> tuple[Unit, ...]:
+    """wgmma takes 8-bit floats only where a rounding hides the bits that it drops."""
+    dots, shapes = ir.nodes_of(program, ir.Dot), usable_shapes(chip, settings, "wgmma")
+    if settings.exact_math or not all(analysis.ends_narrow(program, dot) for dot in dots if has_short_sums(dot)):
+        shapes = tuple(shape for shape in shapes if shape.operand.is_integer or shape.operand.bits > 8)
+    splits = all(dot.left.dtype is ir.f32 for dot in dots) and not (settings.exact_math or analysis.is_chained(program))
+    return Wgmma(shapes), *machine.units, *[SplitWgmma(shapes)] * splits
+
+
+def _passes(program: ir.Program, machine: Machine, settings: Settings) -> list[Callable[[ir.Program], ir.Program]]:
+    def is_short(dot: ir.Dot) -> bool:
+        return has_short_sums(dot) and bool(machine.units[0].shapes_for(dot))
+
+    return [
+        *[defer_scales] * (analysis.is_chained(program) and not settings.exact_math),
+        functools.partial(passes.separate_addends, which=is_short),
+        functools.partial(passes.join_dot_scales, which=is_short),
+    ]
+
+
+def _tiling_set(program: ir.Program, machine: Machine) -> TilingSet | None:
     """By the best unit that takes any of the dots. None if the program is to have no pipeline."""
-    dots = ir.nodes_of(program, ir.Dot)
-    if not dots or ir.thread_counts(program):
-        return None
-    if unit := next((unit for unit in machine.units if any(map(unit.shapes_for, dots))), None):
-        return WGMMA if isinstance(unit, Wgmma) else MMA if isinstance(unit, RegisterUnit) else None
-    is_f32 = all(dot.left.dtype is ir.f32 for dot in dots) and _is_direct(program)
-    return FMA if is_f32 and chip.arch == "sm_90a" and settings.matrix != "plain" else None
+    dots = [] if ir.thread_counts(program) else ir.nodes_of(program, ir.Dot)
+    unit = next((unit for unit in machine.units if any(map(unit.shapes_for, dots))), None)
+    sets = {Wgmma: WGMMA, SplitWgmma: SPLIT, Dmma: F64, RegisterUnit: MMA}
+    return next((tilings for kind, tilings in sets.items() if isinstance(unit, kind)), None)
 
 
 def _is_direct(program: ir.Program) -> bool:
@@ -91,13 +117,25 @@ def _is_direct(program: ir.Program) -> bool:
 def _schedules(
     program: ir.Program, machine: Machine, case: Case, tiling: Tiling, registers: int, is_wgmma: bool
 ) -> Iterator[Schedule]:
-    """Ever smaller ones whose results fit the registers, with a second warpgroup if there are rows for it."""
+    """Ever smaller ones whose results fit the registers, with a second warpgroup if there are rows or need for it."""
+    program = passes.run_passes(program, [start_dots_early])
+    is_delayed = any(find_delay(loop, ir.users(program)) for loop in ir.nodes_of(program, ir.Loop))
     for blocking in Blocking(tiling.rows, tiling.columns, tiling.depth).shrinking():
-        chosen = choose_schedule(program, machine, case, replace(blocking, threads=2 * WARPGROUP))
-        if (tiling.ping_pong and is_wgmma) or all(len(product.rows) <= 6 for product in chosen.products.values()):
-            chosen = choose_schedule(program, machine, case, replace(blocking, threads=WARPGROUP))
-        if blocking.rows >= min(64, tiling.rows) and chosen.product_registers <= registers:
-            yield chosen
+        if blocking.rows < min(64, tiling.rows):
+            return
+        pair = choose_schedule(program, machine, case, replace(blocking, threads=2 * WARPGROUP))
+        has_rows = any(len(product.rows) > 6 for product in pair.products.values())
+        counts = [2] * (not (tiling.ping_pong and is_wgmma) and (has_rows or blocking.columns <= 64))
+        counts = counts if counts and has_rows else [1, *counts]
+        for count in counts:
+            chosen = choose_schedule(program, machine, case, replace(blocking, threads=count * WARPGROUP))
+            if _registers(chosen, with_side=is_delayed or not is_wgmma) <= registers:
+                yield with_whole_words(chosen) if is_wgmma and is_sliced(chosen) and blocking.columns == 16 else chosen
+
+
+def _registers(chosen: Schedule, with_side: bool = True) -> int:
+    waves = {dot: chosen.products[dot].shape.n // 2 for dot in wave_sums(chosen)}
+    return product_registers(chosen, waves, with_side)
 
 
 def _cluster(chosen: Schedule, blocks: int) -> Cluster | None:
@@ -124,18 +162,40 @@ def _deepest(chosen: Schedule, design: Design, stages: int | None, name: str) ->
     rings = Consumer(chosen, design).rings
     if not any(ring.is_multicast for ring in rings):
         design = replace(design, cluster=None)
-    inner = sum(ring.bytes for ring in rings if ring.is_innermost)
-    outer = sum(ring.bytes for ring in rings) - inner
+    small = sum(each.bytes for each in {ring.slots for ring in rings if Way.CELLS in ring.ways})
+    slots = {ring.slots for ring in rings if Way.CELLS not in ring.ways}
+    inner = sum(each.bytes for each in slots if each.is_innermost)
+    outer = sum(each.bytes for each in slots) - inner
     if not inner or (design.ping_pong and (ir.exclusive_operands(program) or program.shared or uneven_levels(program))):
         return None
     least = print_pipeline(trial := OverlappingConsumer(chosen, design), name).kernel.entry.shared_bytes
-    if least > available or (design.ping_pong and (trial.stages_tiles or not trial.in_flight)):
+    if design.ping_pong and (trial.stages_tiles or not trial.accumulating):
         return None
-    # One warpgroup that converts what it loads leaves its multiprocessor half idle.
-    is_light = chosen.threads == WARPGROUP and not design.ping_pong and chosen.product_registers <= 64
-    if is_light and any(ring.is_read for ring in rings) and least + inner <= available // 2 - _RESERVED_BYTES:
+    design, least = _economised(trial, least, available)
+    if least > available:
+        return None
+    # A warpgroup or two that convert what they load leave their multiprocessor half idle.
+    is_light = chosen.threads == WARPGROUP and not design.ping_pong and _registers(chosen) <= 64
+    is_light |= is_sliced(chosen) and _registers(chosen) <= 32
+    converts = any(ring.is_read and Way.CELLS not in ring.ways for ring in rings)
+    if is_light and converts and least + inner <= available // 2 - _RESERVED_BYTES:
         design, available = replace(design, resident=2), available // 2 - _RESERVED_BYTES
-    room = available - least - 16 * _MOST_STAGES * len(rings)
+    room = available - least - 16 * _MOST_STAGES * len(rings) - 1024 * bool(trial.side_rooms or trial.arena.scratch)
     more = max(0, min((stages or _MOST_STAGES) - 2, room // inner))
-    design = replace(design, stages=2 + more, outer_stages=2 if room - more * inner >= outer else 1)
-    return print_pipeline(OverlappingConsumer(chosen, design), name)
+    more_small = max(0, min(_MOST_STAGES - 2, (room := room - more * inner) // max(small, 1)))
+    outer_stages = 1 + (room - more_small * small >= outer)
+    design = replace(design, stages=2 + more, small_stages=2 + more_small, outer_stages=outer_stages)
+    launch = print_pipeline(OverlappingConsumer(chosen, design), name)
+    return launch if launch.kernel.entry.shared_bytes <= chosen.machine.shared_bytes else None
+
+
+def _economised(trial: Consumer, needed: int, available: int) -> tuple[Design, int]:
+    """Gives up buffers, the least useful first, until the rest fits. With the bytes that are then needed."""
+    design, sides = trial.design, [sum(form.bytes for form in forms) for _, forms in trial.side_rooms]
+    if needed > available:
+        design, needed = replace(design, side_buffers=1), needed - sum(sides)
+    if needed > available:
+        design, needed = replace(design, has_bulk_stores=False), needed - trial.store_bytes * trial.warpgroups
+    if needed > available and sides:
+        design, needed = replace(design, side_buffers=0), needed - sum(sides) + max(sides)
+    return design, needed

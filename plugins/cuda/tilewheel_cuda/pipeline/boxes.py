@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewheel import analysis, ir
-from tilewheel_simt import Bit, Facts, Position, SharedTile, Values, bare
+from tilewheel_simt import Bit, Facts, Position, SharedTile, Values, bare, log2
 
 from tilewheel_cuda.instructions import MAX_BOX_RANK
 from tilewheel_cuda.launches import TensorMap
@@ -36,6 +37,7 @@ class Boxes:
                 first = " + ".join(x for x in (emitter.span(axis)[0], emitter.lane(axis, position)) if x != "0") or "0"
                 terms.append(first if step.constant == 1 else f"({first}) * ({step.text(emitter.scalar)})")
             text = bare(" + ".join(term for term in terms if term != "0") or "0")
+            text = f"({text}) >> {log2(form.divisor)}" if form.divisor > 1 else text
             coordinates.append(text if index.dtype is ir.i32 else f"tw_coordinate({text})")
         return ", ".join([f"&{self.map.name}", *coordinates])
 
@@ -43,22 +45,23 @@ class Boxes:
 def find_boxes(facts: Facts, access: ir.Load | ir.Store, form: SharedTile, name: str, fewest: int = 1) -> Boxes | None:
     """At least `fewest` (1 or 2) boxes that fill `form`, if the copy engine can make the access."""
     memory, found, schedule = access.memory, analysis.classify(access), facts.schedule
-    if len(memory.shape) > MAX_BOX_RANK or memory.dtype.bytes > 4 or (walks := _walks(facts, found)) is None:
+    if len(memory.shape) > MAX_BOX_RANK or (walks := _walks(facts, access)) is None:
         return None
     axis, contiguous = form.columns[0][0], schedule.case.dimension(memory)
     if walks.get(axis) != (contiguous, "1") or not isinstance(memory, ir.GlobalOperand):
         return None
-    index, line = found.indices[contiguous], 16 // memory.dtype.bytes
+    index = found.indices[contiguous]
     assert index
+    line = 16 // memory.dtype.bytes * index.divisor
     proofs = facts.aligned(memory, 16), facts.start_multiple(axis, line), facts.offset_multiple(index.offset, line)
     if None in proofs:
         return None
-    rows = _box_rows(form.rows, axis)
+    rows = _box_rows(form.rows, axis, facts.repeats(access))
     if fewest > 1 and rows == form.rows:
         rows = rows[:-1]
     if len(rows) < 3:  # a box holds whole groups of the 8 rows that are swizzled together
         return None
-    sides = {axis: 2 << place for axis, place in (*form.columns, *rows)}
+    sides = {axis: 1 << bits for axis, bits in Counter(axis for axis, _ in (*form.columns, *rows)).items()}
     order = [walks[side][0] for side in sides]
     order += [place for place in reversed(range(len(memory.shape))) if place not in order]
     operand = schedule.program.operands.index(memory)
@@ -71,16 +74,19 @@ def find_boxes(facts: Facts, access: ir.Load | ir.Store, form: SharedTile, name:
             return None
         conditions += [] if step.isdecimal() else [f"1 <= {step}", f"{step} <= {most}"]
     outer = form.rows[len(rows) :]
-    return Boxes(access, TensorMap(name, operand, tuple(order), sizes, steps), outer, tuple(conditions))
+    return Boxes(access, TensorMap(name, operand, memory.dtype, tuple(order), sizes, steps), outer, tuple(conditions))
 
 
-def _walks(facts: Facts, found: analysis.Access) -> dict[ir.Axis, tuple[int, str]] | None:
+def _walks(facts: Facts, access: ir.Load | ir.Store) -> dict[ir.Axis, tuple[int, str]] | None:
     """For each axis, the one dimension along which it moves, and by how much: a positive number or a host's value."""
     walks: dict[ir.Axis, tuple[int, str]] = {}
-    for place, form in enumerate(found.indices):
-        if form is None or not form.is_linear or len(form.coefficients) > 1:
+    repeats = Counter(axis for axis, _ in facts.repeats(access))
+    for place, form in enumerate(map(analysis.affine, access.indices)):
+        if form is None or form.modulus or len(form.coefficients) > 1:
             return None
         for axis, step in form.coefficients.items():
+            if form.divisor != 1 << repeats[axis]:
+                return None
             is_known = step.constant > 0 if step.constant is not None else all(x in facts.host for x in step.values)
             if axis in walks or not is_known or sum(len(factors) for _, factors in step.terms) > 1:
                 return None
@@ -88,11 +94,13 @@ def _walks(facts: Facts, found: analysis.Access) -> dict[ir.Axis, tuple[int, str
     return walks
 
 
-def _box_rows(rows: Sequence[Bit], contiguous: ir.Axis) -> tuple[Bit, ...]:
+def _box_rows(rows: Sequence[Bit], contiguous: ir.Axis, repeats: Sequence[Bit]) -> tuple[Bit, ...]:
     """The first of `rows` that count through the sides of a box."""
     taken: list[Bit] = []
     for axis, place in rows:
-        if axis is contiguous or place >= _LONGEST_SIDE_BITS or (place and taken[-1:] != [(axis, place - 1)]):
+        skipped = sum(bit[0] is axis for bit in repeats)
+        is_in_order = place == skipped or taken[-1:] == [(axis, place - 1)]
+        if axis is contiguous or place - skipped >= _LONGEST_SIDE_BITS or not is_in_order:
             break
         taken.append((axis, place))
     return tuple(taken)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel_simt import (
+    LANE_BITS,
     THREAD,
     Emitter,
     Layout,
@@ -20,9 +22,11 @@ from tilewheel_simt import (
 
 from tilewheel_cuda.pipeline.boxes import is_clipped
 from tilewheel_cuda.pipeline.design import Design
-from tilewheel_cuda.pipeline.rings import Copy, Ring, find_rings
+from tilewheel_cuda.pipeline.rings import Copy, Ring, Way, find_rings
 from tilewheel_cuda.pipeline.softmax import shifted_exp
+from tilewheel_cuda.pipeline.splitting import SplitWgmma
 from tilewheel_cuda.pipeline.stores import LEADER, find_bulk_store, meet_warpgroup
+from tilewheel_cuda.pipeline.unpacking import read_in_place, read_words
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Wgmma
 
 _TURN_BARRIERS = 4
@@ -30,9 +34,12 @@ _TURN_BARRIERS = 4
 
 
 class Consumer(Emitter):
+    group = "warpgroup"
+
     def __init__(self, schedule: Schedule, design: Design) -> None:
         super().__init__(Plan.of(schedule))
         self.design = design
+        self.asks_for_alignment = not design.is_loose
         if design.cluster:
             self.full.discard(design.cluster.axis)
         self.rings = find_rings(self, design)
@@ -40,10 +47,15 @@ class Consumer(Emitter):
         self.bulk_stores = {
             node: bulk
             for node, around in ir.walk_nested(self.program)
-            if isinstance(node, ir.Store) and design.has_engine and (bulk := find_bulk_store(self, node, around))
+            if isinstance(node, ir.Store) and design.has_engine and design.has_bulk_stores
+            if (bulk := find_bulk_store(self, node, around))
         }
-        self.in_flight: set[ir.Node] = set()
-        """Dots that are still running when their statement ends. Their loop releases their rings."""
+        self.store_bytes = max((bulk.buffer.bytes for bulk in self.bulk_stores.values()), default=0)
+        """Of the room through which all the bulk stores of one warpgroup pass."""
+        self.store_start = self.arena.keep(self.store_bytes * self.warpgroups, 1024)
+        self.side_rooms: dict[tuple[ir.Dot, tuple[SharedTile, ...]], tuple[str, list[int]]] = {}
+        """For the sides that a dot stages: the variable that says which buffer is in use, and where each starts."""
+        self._opening = self.code.place()
         self.stages_tiles = False
         """Whether it keeps anything but rings and stores in shared memory."""
         uses = {use for ring in self.rings for use in (ring.first_use, ring.last_use)}
@@ -56,6 +68,10 @@ class Consumer(Emitter):
     @property
     def warpgroups(self) -> int:
         return 2 if self.design.ping_pong else self.schedule.threads // WARPGROUP
+
+    @property
+    def turns(self) -> list[str]:
+        return list(dict.fromkeys(ring.turn for ring in self.rings))
 
     def barrier(self) -> None:
         self.stages_tiles = True
@@ -73,14 +89,13 @@ class Consumer(Emitter):
                 for ring in self.rings:
                     if ring.first_use is node:
                         self.line(f"tw_barrier_wait({ring.full()}, {ring.parity});")
-                        if ring.has_lines and any(copy.readers for copy in ring.copies):
+                        if Way.LINES in ring.ways and ring.readers:
                             self.line("tw_async_fence();")
                 with self.into(self.code.place()):
                     self.statement(node)
                 for ring in self.rings:
                     if ring.last_use is node:
-                        if node not in self.in_flight:
-                            self.release(ring)
+                        self.leave(ring)
                         self.line(f"++{ring.turn};")
                 if node is self.ring_span[-1]:
                     self.hand_over()
@@ -94,34 +109,33 @@ class Consumer(Emitter):
 
     def _take_over(self) -> None:
         self.await_turn()
-        for place, ring in enumerate(self.rings):
-            self.line(f"{ring.turn} = __shfl_sync(~0u, handed_turns[{2 * place} + warpgroup], 0);")
+        for place, turn in enumerate(self.turns):
+            self.line(f"{turn} = __shfl_sync(~0u, handed_turns[{2 * place} + warpgroup], 0);")
         self.has_rings = True
 
     def hand_over(self) -> None:
         """Lets the other warpgroup go on with the rings from where this one stopped."""
         if self.has_rings:
-            for place, ring in enumerate(self.rings):
-                self.line(f"if ({LEADER}) handed_turns[{2 * place + 1} - warpgroup] = {ring.turn};")
+            for place, turn in enumerate(self.turns):
+                self.line(f"if ({LEADER}) handed_turns[{2 * place + 1} - warpgroup] = {turn};")
             self.pass_turn()
         self.has_rings = False
 
+    def leave(self, ring: Ring) -> None:
+        """Just after its last use in a step."""
+        self.release(ring)
+
     def release(self, ring: Ring, lag: int = 0) -> None:
-        units = [self.schedule.products[dot].unit for copy in ring.copies for dot in copy.readers]
+        units = [self.schedule.products[dot].unit for dot in ring.readers]
         if ring.is_read or not all(isinstance(unit, Wgmma) for unit in units):
             self.line("__syncwarp();")
         self.line(f"tw_release<{1 + ring.is_multicast}>({ring.empty(lag)});")
 
     def statement(self, node: ir.Node) -> None:
-        bulk = self.bulk_stores.get(node) if isinstance(node, ir.Store) else None
-        if bulk is None:
+        if isinstance(node, ir.Store) and node in self.bulk_stores:
+            self.bulk_stores[node].emit(self, f"shared_memory + {self.store_start} + warpgroup * {self.store_bytes}")
+        else:
             super().statement(node)
-            return
-        with self.when(guards := bulk.guards(self)):
-            bulk.emit(self, self.warpgroups)
-            if guards:
-                self.line("} else {")
-                super().statement(node)
 
     def loads_well(self, load: ir.Load, layout: Layout) -> bool:
         return load in self.copies or super().loads_well(load, layout)
@@ -130,7 +144,12 @@ class Consumer(Emitter):
         if value not in self.copies:
             return (shifted_exp(self, value, layout) if self.loops else None) or super().compute(value, layout)
         ring, copy = self.copies[value]
-        return self.read(ring.tile(self, copy), value.name or copy.load.memory.name, value.axes, layout)
+        shared, load = ring.tile(self, copy), copy.load
+        if copy.is_read_in_place:
+            return read_in_place(shared, layout)
+        repeats = {bit: 0 for bit in self.facts.repeats(load) if bit not in layout}
+        words = read_words(self, shared, load, layout, repeats)
+        return words or self.read(shared, load.name or load.memory.name, load.axes, layout, repeats)
 
     def is_zero_past_end(self, value: ir.Value, axis: ir.Axis) -> bool:
         _, copy = self.copies.get(analysis.without_exact_casts(value), (None, None))
@@ -153,6 +172,40 @@ class Consumer(Emitter):
             if dot.over not in self.full and not self.is_zero_past_end(value, dot.over):
                 self._clear_past_end(placed[-1], dot.over)
         return placed
+
+    def staging_layout(self, value: ir.Value, form: SharedTile) -> Layout:
+        """From a ring to another order along the same axis, a thread takes whole lines of both."""
+        if value not in self.copies or (source := self.copies[value][1].form).columns[0][0] is not form.columns[0][0]:
+            return super().staging_layout(value, form)
+        lines = [bit for each in (source, form) for bit in each.columns[: log2(16 // form.dtype.bytes)]]
+        threads = log2(self.schedule.threads)
+        return (*(bit for bit in form.rows + form.columns if bit not in lines), *[None] * threads)[:threads]
+
+    def rooms(self, dot: ir.Dot, forms: Sequence[SharedTile]) -> list[SharedTile]:
+        """With two buffers, the barrier that published the last step's sides shows that the step before has ended."""
+        buffers, key = self.design.side_buffers, (dot, tuple(forms))
+        if not (buffers and isinstance(self.schedule.products[dot].unit, Wgmma | SplitWgmma)):
+            return super().rooms(dot, forms)
+        if key not in self.side_rooms:
+            starts = [self.arena.keep(buffers * form.bytes, form.alignment) for form in forms]
+            self.side_rooms[key] = self.names.fresh("buffer"), starts
+            self._opening.items.append(f"u32 {self.side_rooms[key][0]} = 0;")
+        which, starts = self.side_rooms[key]
+        if buffers > 1:
+            self.line(f"{which} ^= 1;")
+        elif not self._follows_meeting(dot):
+            self.barrier()
+        addresses = (f"shared_memory + {start} + {which} * {x.bytes}" for x, start in zip(forms, starts, strict=True))
+        return [
+            replace(x, pointer=self.shared_pointer("staged", x.dtype, at))
+            for x, at in zip(forms, addresses, strict=True)
+        ]
+
+    def _follows_meeting(self, dot: ir.Dot) -> bool:
+        """Whether a reduction across warpgroups comes before it in its block, so that all have left the last step."""
+        block = next(block for block in ir.blocks(*self.region[dot]) if dot in block)
+        earlier = [x for x in block[: block.index(dot)] if isinstance(x, ir.Reduce) and x not in self.plan.reductions]
+        return any(bit and bit[0] in x.over for x in earlier for bit in self.placement.layout(x.source)[LANE_BITS:])
 
     def _clear_past_end(self, shared: SharedTile, axis: ir.Axis) -> None:
         """A short tile that ends inside its operand arrives with its neighbour's values. Each warpgroup zeroes all."""

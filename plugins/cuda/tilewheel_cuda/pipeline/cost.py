@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from tilewheel import ir
-from tilewheel_simt import Product
+from tilewheel_simt import Product, unpacks
 
 from tilewheel_cuda.launches import Cost
 from tilewheel_cuda.pipeline.consumer import Consumer
-from tilewheel_cuda.pipeline.fma import Fma
+from tilewheel_cuda.pipeline.splitting import TERMS, SplitWgmma
 from tilewheel_cuda.pipeline.wgmma import Wgmma
 
 # What a multiprocessor does in a cycle, with 16-bit sides. The fetched bytes are for when all the others fetch too.
@@ -17,33 +19,49 @@ _STEP_CYCLES, _INSTANCE_CYCLES = 100, 600
 _PING_PONG_SLOWDOWN = 1.09
 """Measured: its smaller tiles move more through shared memory."""
 _UNKNOWN_LENGTH = 4096
+_F64_PRODUCTS, _UNPACKING_STEP_CYCLES = 128, 500
+_UNPACKING, _SPLITTING, _DRAINING = 3, 10, 12
+"""Instructions for an element that is unpacked, cut into pieces, or stored without the copy engine."""
 
 
 def estimate(consumer: Consumer) -> Cost:
-    schedule, design = consumer.schedule, consumer.design
-    rings = [ring for ring in consumer.rings if ring.is_innermost]
-    products = sum(map(_multiplying, schedule.products.values()))
-    fetched = sum(copy.form.bytes // (1 + copy.is_multicast) for ring in rings for copy in ring.copies)
-    step = max(products, fetched // _FETCHED_BYTES, _STEP_CYCLES)
-    around = dict(ir.walk_nested(consumer.program))[rings[0].copies[0].load]
-    loops = [region.over for region in around if isinstance(region, ir.Loop)]
-    looping = " * ".join([f"{step}.0", *(_steps(consumer, loop) for loop in loops)])
-    ending = _INSTANCE_CYCLES + _ending(consumer)
+    design, regions = consumer.design, dict(ir.walk_nested(consumer.program))
+    inner = [ring for ring in consumer.rings if ring.slots.is_innermost]
+    loops = []
+    for block in dict.fromkeys(ring.block for ring in inner):
+        copies = [copy for ring in inner if ring.block is block for copy in ring.copies]
+        products = sum(_multiplying(consumer, consumer.schedule.products[dot]) for dot in ir.nodes_of(block, ir.Dot))
+        fetched = sum(copy.form.bytes // (1 + copy.is_multicast) for copy in copies)
+        counts = [_steps(consumer, region.over) for region in regions[block[0]] if isinstance(region, ir.Loop)]
+        loops.append(" * ".join([f"{max(products, fetched // _FETCHED_BYTES, _STEP_CYCLES)}.0", *counts]))
+    looping, once = f"({' + '.join(loops)})", _INSTANCE_CYCLES + _ending(consumer)
+    ending = f"({' + '.join([str(once), *_draining(consumer)])})"
     if design.ping_pong:
-        return Cost(f"maximum({looping} * {_PING_PONG_SLOWDOWN}, ({looping} + {2 * ending}) / 2)", ending)
-    return Cost(f"({looping} + {ending}) * {1 + (design.resident - 1) / 2}")
+        return Cost(f"maximum({looping} * {_PING_PONG_SLOWDOWN}, ({looping} + 2 * {ending}) / 2)", once)
+    return Cost(f"({looping} + {ending}) * {1 + (design.resident - 1) / 2}", int(design.is_loose))
 
 
-def _multiplying(product: Product) -> int:
-    count = (product.a.dtype.bytes << len(product.rows + product.columns + product.depth)) // 2
-    if isinstance(product.unit, Fma):
-        # A thread reads a vector for every four of its rows and columns at each step of the depth.
-        rows, columns = (1 << len(set(bits) - set(product.layout)) for bits in (product.rows, product.columns))
-        return int(count // 2 // _INSTRUCTIONS * (1 + (rows + columns) / (rows * columns)))
+def _multiplying(consumer: Consumer, product: Product) -> int:
+    count = 1 << len(product.rows + product.columns + product.depth)
+    a, b = (1 << len(free + product.depth) for free in (product.rows, product.columns))
+    if product.a.dtype is ir.f64:
+        return count // _F64_PRODUCTS
+    if isinstance(product.unit, SplitWgmma):
+        return len(TERMS) * count // _WGMMA_PRODUCTS + (a + b) * _SPLITTING // _INSTRUCTIONS + 2 * _STEP_CYCLES
+    count = count * product.a.dtype.bytes // 2
     if not isinstance(product.unit, Wgmma):
         return count // _MMA_PRODUCTS
+    if unpacks(consumer.program):
+        return max(count // _WGMMA_PRODUCTS, a * _UNPACKING // _INSTRUCTIONS) + _UNPACKING_STEP_CYCLES
     # A narrow instruction waits for shared memory, from which it reads 64 rows and its columns.
     return max(count // _WGMMA_PRODUCTS, 2 * count * (64 + product.shape.n) // (64 * product.shape.n) // _SHARED_BYTES)
+
+
+def _draining(consumer: Consumer) -> Iterator[str]:
+    """The cycles that each store adds if its operand cannot be mapped."""
+    for node, bulk in consumer.bulk_stores.items():
+        cycles = (_DRAINING << len(consumer.schedule.bits(node.value.axes))) // _INSTRUCTIONS
+        yield f"{cycles} * (1 - {' * '.join(f'({each})' for each in bulk.boxes.map.conditions)})"
 
 
 def _steps(consumer: Consumer, loop: ir.Level) -> str:

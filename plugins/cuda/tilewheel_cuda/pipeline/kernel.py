@@ -22,12 +22,13 @@ from tilewheel_cuda.dialect import Cuda
 from tilewheel_cuda.launches import Launch
 from tilewheel_cuda.pipeline.consumer import Consumer
 from tilewheel_cuda.pipeline.cost import estimate
-from tilewheel_cuda.pipeline.producer import ELECTED, Producer
+from tilewheel_cuda.pipeline.producer import ELECTED, Gatherer, Producer
+from tilewheel_cuda.pipeline.rings import Way
 from tilewheel_cuda.pipeline.stores import LEADER
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP
 
-_REGISTERS = 504
-"""For a producer's thread and one thread of each of two consumers: three times what each starts with."""
+_REGISTERS = 512
+"""Of a multiprocessor, for each thread of a warpgroup."""
 
 
 def _dealing(consumer: Consumer) -> Dealing:
@@ -44,27 +45,38 @@ def _dealing(consumer: Consumer) -> Dealing:
 
 def print_pipeline(consumer: Consumer, name: str) -> Launch:
     design, dealing, warpgroups = consumer.design, _dealing(consumer), consumer.warpgroups
-    offered, producer = list(parameters(consumer.program, consumer.names)), Producer(consumer, consumer.rings)
+    offered, small = (
+        list(parameters(consumer.program, consumer.names)),
+        [x for x in consumer.rings if Way.CELLS in x.ways],
+    )
+    producer = Producer(consumer, [ring for ring in consumer.rings if ring not in small])
     boxes = [copy.boxes for ring in consumer.rings for copy in ring.copies if copy.boxes]
     boxes += [store.boxes for store in consumer.bulk_stores.values()]
     consumer.conditions += [condition for each in boxes for condition in each.conditions]
-    spare = 40 if producer.is_one_thread else 72
+    at_first = _REGISTERS // design.resident // 3 // 8 * 8
+    spare = 72 if not producer.is_one_thread else 24 if design.is_crowded else 40
 
     # The shuffle lets the compiler keep what follows from these in uniform registers.
     consumer.line("const u32 warp = __shfl_sync(~0u, subgroup_position, 0), warpgroup = warp / 4;")
     for each in boxes:
-        consumer.line(f"if (thread_position == {warpgroups * WARPGROUP}) tw_prefetch_map(&{each.map.name});")
+        with consumer.when(
+            [f"thread_position == {warpgroups * WARPGROUP}", *[each.map.flag] * bool(each.map.conditions)]
+        ):
+            consumer.line(f"tw_prefetch_map(&{each.map.name});")
     _set_up_rings(consumer)
     with consumer.braces(f"if (warpgroup == {warpgroups})"):
         if warpgroups > 1:
             consumer.line(f"tw_give_registers<{spare}>();")
         with consumer.when([ELECTED] * producer.is_one_thread), producer.into(consumer.code.place()):
             _run_program(producer, dealing)
+        if small:
+            with consumer.when(["warp % 4 != 0"]), (gatherer := Gatherer(consumer, small)).into(consumer.code.place()):
+                _run_program(gatherer, dealing)
         if not producer.is_one_thread:
             consumer.line("tw_finish_copies();")
         consumer.line("} else {")
         if warpgroups > 1:
-            consumer.line(f"tw_take_registers<{(_REGISTERS - spare) // warpgroups}>();")
+            consumer.line(f"tw_take_registers<{(at_first * 3 - spare) // 2 // 8 * 8}>();")
         declare_shared(consumer)
         opening = consumer.code.place()
         _run_program(consumer, replace(dealing, half="warpgroup" * design.ping_pong))
@@ -81,9 +93,11 @@ def print_pipeline(consumer: Consumer, name: str) -> Launch:
     assert isinstance(dialect, Cuda)
     bounds = f"__launch_bounds__({threads}, {design.resident})" + f" __cluster_dims__({blocks}, 1, 1)" * (blocks > 1)
     maps = [f"const __grid_constant__ tw_tensor_map {each.map.name}" for each in boxes]
+    maps += [f"i32 {each.map.flag}" for each in boxes if each.map.conditions]
     signature = functools.partial(dialect.head, bounds=bounds, more=maps)
     kernel = assemble(consumer, name, offered, threads, design.cluster, signature)
-    return Launch(kernel, tuple(each.map for each in boxes), dealing, design.resident, estimate(consumer))
+    has_vectors = bool(consumer.together)
+    return Launch(kernel, tuple(each.map for each in boxes), dealing, design.resident, estimate(consumer), has_vectors)
 
 
 def _run_program(emitter: Emitter, dealing: Dealing) -> None:
@@ -94,22 +108,22 @@ def _run_program(emitter: Emitter, dealing: Dealing) -> None:
 
 
 def _set_up_rings(consumer: Consumer) -> None:
-    arena, rings = consumer.arena, consumer.rings
-    for ring in rings:
-        ring.offsets = {copy.load: arena.keep(ring.stages * copy.form.bytes, 1024) for copy in ring.copies}
-    for ring in rings:
-        consumer.line(f"u64* const {ring.name}full = (u64*)(shared_memory + {arena.keep(16 * ring.stages, 8)});")
-        consumer.line(f"u64* const {ring.name}empty = {ring.name}full + {ring.stages};")
+    arena, rings = consumer.arena, {ring.slots: ring for ring in consumer.rings}
+    for slots in sorted(rings, key=lambda slots: -(slots.bytes & -slots.bytes)):
+        slots.start = arena.keep(slots.stages * slots.bytes, min(1024, slots.bytes & -slots.bytes))
+    for slots, ring in rings.items():
+        consumer.line(f"u64* const {slots.name}full = (u64*)(shared_memory + {arena.keep(16 * slots.stages, 8)});")
+        consumer.line(f"u64* const {slots.name}empty = {slots.name}full + {slots.stages};")
         consumer.line(f"u32 {ring.turn} = 0;")
     if consumer.design.ping_pong:
         consumer.line(f"u32* const handed_turns = (u32*)(shared_memory + {arena.keep(8 * len(rings), 4)});")
     with consumer.when(["thread_position == 0"]):
-        for ring in rings:
-            fillers = any(copy.boxes for copy in ring.copies) + WARPGROUP * ring.has_lines
+        for slots, ring in rings.items():
+            fillers = sum(WARPGROUP if way is Way.LINES else 1 for way in ring.ways)
             readers = consumer.schedule.threads // 32 * (1 + ring.is_multicast)
-            with consumer.braces(f"tw_unrolled(i, {ring.stages})"):
-                consumer.line(f"tw_barrier_init({ring.name}full + i, {fillers});")
-                consumer.line(f"tw_barrier_init({ring.name}empty + i, {readers});")
+            with consumer.braces(f"tw_unrolled(i, {slots.stages})"):
+                consumer.line(f"tw_barrier_init({slots.name}full + i, {fillers});")
+                consumer.line(f"tw_barrier_init({slots.name}empty + i, {readers});")
         consumer.line("tw_publish_barriers();")
     consumer.line("tw_cluster_meet();" if consumer.design.cluster else "__syncthreads();")
     consumer.line("tw_follow();  // every load comes behind a branch")

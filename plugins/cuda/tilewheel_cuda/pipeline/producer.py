@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewheel import ir
-from tilewheel_simt import Cells, Definition, Emitter, Layout, Plan, all_of, steps
+from tilewheel_simt import LANE_BITS, Cells, Definition, Emitter, Layout, Plan, all_of, steps
 
-from tilewheel_cuda.pipeline.rings import Copy, Ring
+from tilewheel_cuda.pipeline.rings import Copy, Ring, Way
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP
 
 ELECTED = "warp % 4 == 0 && tw_elect()"
@@ -16,11 +16,11 @@ ELECTED = "warp % 4 == 0 && tw_elect()"
 
 
 class Producer(Emitter):
-    def __init__(self, consumer: Emitter, rings: Sequence[Ring]) -> None:
-        super().__init__(Plan.of(replace(consumer.schedule, threads=WARPGROUP)))
+    def __init__(self, consumer: Emitter, rings: Sequence[Ring], threads: int = WARPGROUP) -> None:
+        super().__init__(Plan.of(replace(consumer.schedule, threads=threads)))
         self.names, self.conditions, self.full = consumer.names, consumer.conditions, consumer.full
         self.rings: dict[ir.Node, Ring] = {ring.copies[-1].load: ring for ring in rings}
-        self.is_one_thread = not any(ring.has_lines for ring in rings)
+        self.is_one_thread = not any(Way.LINES in ring.ways for ring in rings)
 
     def loads_well(self, load: ir.Load, layout: Layout) -> bool:
         return True
@@ -29,7 +29,7 @@ class Producer(Emitter):
         if isinstance(node, ir.Value):
             self.definitions[node] = Definition(self.code.place(), self.loops)
         if ring := self.rings.get(node):
-            self._fill(ring)
+            self.fill_slot(ring)
         elif not any(inner in self.rings for inner in ir.walk([node])):
             return
         elif isinstance(node, ir.If):
@@ -39,14 +39,14 @@ class Producer(Emitter):
             with steps(self, node.over):
                 self.block(node.body)
 
-    def _fill(self, ring: Ring) -> None:
+    def fill_slot(self, ring: Ring) -> None:
         self.line(f"tw_barrier_wait({ring.empty()}, 1 - {ring.parity});")
         if boxed := [copy for copy in ring.copies if copy.boxes]:
             with self.when([] if self.is_one_thread else [ELECTED]):
                 self.line(f"tw_barrier_expect({ring.full()}, {sum(copy.form.bytes for copy in boxed)});")
                 for copy in boxed:
                     self._copy_boxes(ring, copy)
-        if ring.has_lines:
+        if Way.LINES in ring.ways:
             for copy in ring.copies:
                 if not copy.boxes:
                     self._copy_lines(ring, copy)
@@ -70,3 +70,24 @@ class Producer(Emitter):
         with self.each(cells.starts, cells.base) as at:
             inside = all_of(cells.conditions(at)) or "true"
             self.line(f"tw_copy_line({shared.pointer} + {shared.offset(at)}, {cells.pointer(at)}, {inside});")
+
+
+class Gatherer(Producer):
+    """The producer's three other warps. They take a ring's turns by rotation, since each waits for its own loads."""
+
+    def __init__(self, consumer: Emitter, rings: Sequence[Ring]) -> None:
+        super().__init__(consumer, rings, ir.SUBGROUP_SIZE)
+        self.asks_for_alignment = False
+
+    def fill_slot(self, ring: Ring) -> None:
+        # With more warps than slots, one could take a phase of the barrier for the phase after next.
+        with self.when([f"{ring.turn} % {min(3, ring.stages)} == warp % 4 - 1"]):
+            layouts = [(*copy.form.columns, *[None] * LANE_BITS)[:LANE_BITS] for copy in ring.copies]
+            tiles = [self.load(copy.load, layout) for copy, layout in zip(ring.copies, layouts, strict=True)]
+            self.line(f"tw_barrier_wait({ring.empty()}, 1 - {ring.parity});")
+            for copy, tile, layout in zip(ring.copies, tiles, layouts, strict=True):
+                repeats = dict.fromkeys(self.facts.repeats(copy.load), 0)
+                self.write(ring.tile(self, copy), tile, copy.load.axes, layout, repeats)
+            self.line("__syncwarp();")
+            self.line(f"tw_release<1>({ring.full()});")
+        self.line(f"++{ring.turn};")

@@ -84,6 +84,9 @@ def shifted_exp(emitter: Values, value: Value, layout: Layout) -> Tile | None:
         return None
     if {value.dtype, form.source.dtype, form.shift.dtype} != {ir.f32} or emitter.origin(value, layout) != layout:
         return None
+    # Each number of the shift costs two instructions, and each element saves one.
+    if len(emitter.registers(value.axes, layout)) - len(emitter.registers(form.shift.axes, layout)) < 2:
+        return None
     (source, factor), shift, rate = _scaled(form.source), form.shift, form.scale.number * _LOG2_E
 
     def number(constant: float) -> str:

@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 from tilewheel import ir
 from tilewheel_simt import (
     Bit,
+    Cells,
     Layout,
     Position,
     SharedTile,
+    Space,
     Tile,
     Values,
     counted,
     fused,
     log2,
     spread,
+    stride_name,
     thread_position,
 )
 
@@ -23,7 +26,6 @@ from tilewheel_cuda.pipeline.boxes import Boxes, find_boxes, is_clipped
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP, WARPGROUP_BITS
 
 LEADER = f"thread_position % {WARPGROUP} == 0"
-_BUFFERS = 2
 
 
 def meet_warpgroup(emitter: Values) -> None:
@@ -33,7 +35,7 @@ def meet_warpgroup(emitter: Values) -> None:
 
 @dataclass(frozen=True)
 class BulkStore:
-    """Each warpgroup stores its part of a tile a piece at a time, through buffers of its own."""
+    """Each warpgroup stores or adds its part of a tile a piece at a time, through a buffer that holds two."""
 
     node: ir.Store
     layout: Layout
@@ -41,9 +43,13 @@ class BulkStore:
     pieces: tuple[Bit, ...]
     boxes: Boxes
 
-    def guards(self, emitter: Values) -> list[str]:
+    @property
+    def buffer(self) -> SharedTile:
+        return replace(self.piece, rows=self.piece.rows + self.pieces[:1])
+
+    def _guards(self, emitter: Values) -> list[str]:
         """Under which the engine's clipping is all the masking that is needed. It takes no negative coordinate."""
-        node, facts, guards = self.node, emitter.facts, []
+        node, facts, guards = self.node, emitter.facts, [self.boxes.map.flag]
         for index, extent in zip(node.indices, node.memory.extents, strict=True):
             if not facts.is_within(index, extent):
                 guards.append(f"{emitter.span(index.axes[0])[0] if index.axes else emitter.scalar(index)} >= 0")
@@ -51,24 +57,46 @@ class BulkStore:
                 guards.append(f"{emitter.span(index.axes[0])[1]} == {emitter.schedule.capacities[index.axes[0]]}")
         return guards
 
-    def emit(self, emitter: Values, warpgroups: int) -> None:
-        node, piece, layout = self.node, self.piece, self.layout
-        tile, buffers = fused(emitter, node.value, layout), min(_BUFFERS, 1 << len(self.pieces))
+    def emit(self, emitter: Values, room: str) -> None:
+        node, layout, rank = self.node, self.layout, len(self.node.indices)
+        tile, guards = fused(emitter, node.value, layout), self._guards(emitter)
+        buffer = replace(self.buffer, pointer=emitter.shared_pointer("buffer", self.piece.dtype, room))
         warpgroup = {bit: ("warpgroup", place) for place, bit in enumerate(layout[WARPGROUP_BITS:]) if bit}
-        start = emitter.arena.keep(piece.bytes * buffers * warpgroups, piece.alignment)
-        emitter.line("#pragma unroll")
-        with emitter.braces(f"for (i32 piece = 0; piece < {1 << len(self.pieces)}; ++piece)"):
-            at = {**warpgroup, **counted(self.pieces, "piece")}
-            address = f"shared_memory + {start} + (warpgroup * {buffers} + piece % {buffers}) * {piece.bytes}"
-            buffer = replace(piece, pointer=emitter.shared_pointer("buffer", piece.dtype, address))
-            emitter.line(f"if ({LEADER}) tw_await_stores<{buffers - 1}>();")
+        together, rounds = (self.pieces, ()) if len(self.pieces) == 1 else ((), self.pieces)
+        with emitter.each(rounds, warpgroup, "piece") as at:
+            emitter.line(f"if ({LEADER}) {'piece ? tw_await_stores<1>() : ' * bool(rounds)}tw_await_stores<0>();")
             meet_warpgroup(emitter)
             _write(emitter, buffer, tile, node.value.axes, layout, at)
             emitter.line("tw_async_fence();")
             meet_warpgroup(emitter)
-            with emitter.when([LEADER]):
-                emitter.line(f"tw_store_box{len(node.indices)}({buffer.pointer}, {self.boxes.arguments(emitter, at)});")
-                emitter.line("tw_commit_stores();")
+            with emitter.when(guards):
+                with emitter.when([LEADER]):
+                    for each in spread(at, together):
+                        arguments = f"{buffer.pointer} + {buffer.offset(each)}, {self.boxes.arguments(emitter, each)}"
+                        emitter.line(f"tw_{'add' if node.memory.mode.adds else 'store'}_box{rank}({arguments});")
+                    emitter.line("tw_commit_stores();")
+                emitter.line("} else {")
+                self._drain(emitter, buffer, at, together)
+
+    def _drain(self, emitter: Values, buffer: SharedTile, fixed: Position, pieces: tuple[Bit, ...]) -> None:
+        """Where the engine cannot, neighbouring lanes move neighbouring cells, at any alignment."""
+        bits = (*self.piece.columns, *self.piece.rows, *pieces)
+        layout = (*bits[:WARPGROUP_BITS], *self.layout[WARPGROUP_BITS:])
+        cells, rest = Cells(emitter, self.node, layout, widest=1), bits[WARPGROUP_BITS:]
+        threads = {bit: ("drainer", place) for place, bit in enumerate(layout) if bit}
+        emitter.line("const i32 drainer = tw_thread_afresh();")
+        emitter.assign(f"{buffer.dtype}* to", cells.pointer({**threads, **fixed}))
+        with emitter.each(rest, {}, "cell", braced=True) as own:
+            at, last = {**threads, **fixed, **own}, counted(rest, "(cell - (cell > 0))")
+            for dimension, axis in ((d, axis) for d, index in enumerate(self.node.indices) for axis in index.axes):
+                step = f"({emitter.lane(axis, own)} - {emitter.lane(axis, last)})"
+                emitter.line(f"to += {step} * {stride_name(emitter.names, cells.memory, dimension)};")
+            emitter.assign(f"const {buffer.dtype} own", f"{buffer.pointer}[{buffer.offset(at)}]")
+            inside = " & ".join(f"({each})" for each in cells.conditions(at)) or "true"
+            if cells.memory.mode.adds:
+                emitter.line(f"if ({inside}) {emitter.dialect.accumulate(buffer.dtype, Space.GLOBAL, 'to', 'own')};")
+            else:
+                emitter.line(f"tw_store_if({inside}, to, own);")
 
 
 def _write(
@@ -89,16 +117,17 @@ def _write(
 
 
 def find_bulk_store(emitter: Values, node: ir.Store, around: tuple[ir.Region, ...]) -> BulkStore | None:
-    """Nothing orders the engine's writes, so this takes only a store that writes its cells once and alone."""
+    """Nothing orders the engine's writes, so this takes a sum in any order, or a store that is alone in its cells."""
     schedule, axes, dtype = emitter.schedule, ir.union_axes(node.indices), node.memory.dtype
     stores = [other for other in ir.nodes_of(emitter.program, ir.Store) if other.memory is node.memory]
     loops = [region.over for region in around if isinstance(region, ir.Loop)]
     is_once = len(stores) == 1 and all(isinstance(loop, ir.Tiles) and loop.axis in axes for loop in loops)
     layout, axis = emitter.placement.fixed(node.value), schedule.case.contiguous_axis(node)
     is_plain = all(isinstance(index, ir.Index) or not index.axes for index in node.indices)
-    if not (node.memory.mode is ir.Mode.OUT and is_once and is_plain and node.value.axes == axes):
+    is_sum = node.memory.mode is ir.Mode.ACCUMULATE and dtype in (ir.f32, ir.i32, ir.u32)
+    if not ((is_sum or (node.memory.mode is ir.Mode.OUT and is_once)) and is_plain and node.value.axes == axes):
         return None
-    if not layout or None in layout or axis is None or dtype is ir.boolean:
+    if not layout or None in layout or axis is None or dtype is ir.boolean or dtype.bits > 32:
         return None
     columns = schedule.bits([axis])[: log2(128 // dtype.bytes)]
     rows = schedule.bits([other for other in axes if other is not axis])[:6]
@@ -113,4 +142,5 @@ def find_bulk_store(emitter: Values, node: ir.Store, around: tuple[ir.Region, ..
     extent = node.memory.extents[schedule.case.dimension(node.memory)]
     if (whole_lines := emitter.facts.multiple(extent, 16 // dtype.bytes)) is None:
         return None
-    return BulkStore(node, layout, piece, pieces, replace(boxes, conditions=boxes.conditions + whole_lines))
+    optional = replace(boxes.map, conditions=boxes.conditions + whole_lines)
+    return BulkStore(node, layout, piece, pieces, replace(boxes, map=optional, conditions=()))

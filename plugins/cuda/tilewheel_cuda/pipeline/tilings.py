@@ -16,7 +16,10 @@ from tilewheel_simt import (
     streamed,
     tile_batch,
     turnable_loads,
+    unpacks,
 )
+
+from tilewheel_cuda.pipeline.timetable import scaled_sums
 
 _BATCH = 8
 _MOST_GROUPS = 512
@@ -46,19 +49,28 @@ class TilingSet:
     """For programs whose rows can also run along a `range` of the grid. Few are then wasted past a short axis's end."""
     registers: int
     """How many of a thread's may hold results."""
+    unpacking: tuple[Tiling, ...] = ()
+    """For programs that unpack a side, which then gives the rows. Its narrow cells need deep tiles to fill lines."""
+    scaled: tuple[Tiling, ...] = ()
+    """For programs that scale each step's product. In a cluster, their pauses would hold up another block."""
+    longest: int = 256
+    """The longest whole axis that chained dots hold."""
 
     def candidates(self, program: ir.Program) -> Iterator[tuple[ir.Program, Case, Tiling]]:
         for case in dot_cases(program):
-            looped = streamed(program, case)
+            is_chained = analysis.is_chained(program)
+            looped = streamed(program, case, *[self.longest] * is_chained)
             case = limited(case, looped)
-            usual = self.chained if analysis.is_chained(program) else self.products
+            is_packed = bool(self.unpacking) and unpacks(program)
+            special = self.unpacking if is_packed else self.scaled if scaled_sums(looped) else ()
+            usual = self.chained if is_chained else special or self.products
             if ragged_level(lifted := passes.lift_loop(looped, ragged=True)) and (groups := _group_count(lifted)):
                 yield looped, replace(case, conditions=(f"{_MOST_GROUPS + 1} <= {groups}",)), usual[len(usual) // 2]
                 looped, case = lifted, replace(case, conditions=(f"{groups} <= {_MOST_GROUPS}",))
             elif batched := tile_batch(looped, _BATCH):
-                yield from ((batched, case, tiling) for tiling in self.batched * (not analysis.is_chained(program)))
+                yield from ((batched, case, tiling) for tiling in self.batched * (not is_chained))
             yield from ((looped, case, tiling) for tiling in usual)
-            for load in turnable_loads(looped):
+            for load in turnable_loads(looped) * (not is_packed):
                 yield from ((looped, replace(case, transposed=frozenset([load.memory])), x) for x in self.transposed)
 
 
@@ -81,7 +93,16 @@ WGMMA = TilingSet(
     transposed=(_WIDE, _SMALL, _THIN, _FEW_ROWS),
     chained=(Tiling(128, 128), Tiling(64, 128)),
     batched=(_WIDE, Tiling(128, 128, cluster=2), Tiling(256, 64, cluster=2)),
-    registers=176,
+    registers=208,
+    unpacking=(
+        Tiling(128, 256, 128),
+        Tiling(128, 128, 128),
+        Tiling(128, 64, 128),
+        Tiling(128, 16, 256),
+        Tiling(64, 16, 256),
+    ),
+    scaled=(Tiling(256, 128), Tiling(128, 128), Tiling(128, 64), _SMALL, _THIN, _FEW_ROWS),
+    longest=512,
 )
 MMA = TilingSet(
     products=(Tiling(128, 128), Tiling(64, 64), Tiling(32, 32, depth=128)),
@@ -90,10 +111,17 @@ MMA = TilingSet(
     batched=(Tiling(128, 128),),
     registers=112,
 )
-FMA = TilingSet(
+SPLIT = TilingSet(
     products=(Tiling(128, 128), Tiling(64, 64)),
-    transposed=(Tiling(128, 128),),
+    transposed=(Tiling(128, 128), Tiling(64, 64)),
     chained=(),
     batched=(),
-    registers=128,
+    registers=64,
+)
+F64 = TilingSet(
+    products=(Tiling(128, 128, depth=128), Tiling(64, 64, depth=128), Tiling(32, 32, depth=128)),
+    transposed=(Tiling(128, 128, depth=128), Tiling(64, 64, depth=128)),
+    chained=(Tiling(128, 32), Tiling(64, 32)),
+    batched=(),
+    registers=176,
 )

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tilewheel import ir
 
 from tilewheel_simt.emit.dots import unit_of
 from tilewheel_simt.emit.exchange import Partial
-from tilewheel_simt.emit.long_sums import LongSum
+from tilewheel_simt.emit.long_sums import LongProduct, LongSum
 from tilewheel_simt.emit.values import Values
 from tilewheel_simt.layout.bits import Tile
+
+_ACCURATE_DEPTH = 1024
+"""Terms of one sign over which a unit that truncates stays within 10⁻⁵."""
 
 
 def dot_chain(emitter: Values, loop: ir.Loop, carry: ir.Carry) -> list[ir.Dot]:
@@ -40,11 +44,12 @@ class Carries:
         self.plain: dict[ir.Carry, Tile] = {}
         self.long_sums: list[LongSum] = []
         self._endings: list[Callable[[], None]] = []
+        reductions = {each.carry: node for node, each in emitter.plan.reductions.items()}
         for carry in loop.carries:
             if chain := dot_chain(emitter, loop, carry):
                 if chain[0] not in emitter.accumulators:  # else a loop around this one holds them
                     self._hold_dots(carry, chain)
-            elif reduction := emitter.plan.reductions.get(carry):
+            elif reduction := reductions.get(carry):
                 self._hold_reduction(carry, reduction)
             else:
                 self._hold_plain(carry)
@@ -66,13 +71,16 @@ class Carries:
         emitter, product = self.emitter, self.emitter.schedule.products[chain[0]]
         accumulator = unit_of(product).begin(emitter, product, carry.initial)
         emitter.accumulators.update(dict.fromkeys(chain, accumulator))
+        unit, dot = unit_of(product), chain[0]
+        if unit.truncates and carry in emitter.plan.long_products:
+            run = max(1, _ACCURATE_DEPTH // sum(emitter.schedule.capacities[each.over] for each in chain))
+            settle = functools.partial(unit.settle, emitter, accumulator)
+            self.long_sums.append(LongProduct(accumulator, dot.axes, product.layout, run, settle))
 
         def end() -> None:
-            for dot in chain:
-                del emitter.accumulators[dot]
-            emitter.bind(
-                carry.result, product.layout, unit_of(product).end(emitter, product, carry.initial, accumulator)
-            )
+            for each in chain:
+                del emitter.accumulators[each]
+            emitter.bind(carry.result, product.layout, unit.end(emitter, product, carry.initial, accumulator))
 
         self._endings.append(end)
 

@@ -27,7 +27,8 @@ class Cells:
         self.memory = memory = access.memory
         self.space = Space.SHARED if isinstance(memory, ir.Shared) else Space.GLOBAL
         axes = ir.union_axes(access.indices)
-        registers = emitter.registers(axes, layout)
+        self.repeats = tuple(bit for bit in emitter.facts.repeats(access) if bit not in layout)
+        registers = emitter.registers(axes, (*layout, *self.repeats))
         self.vector: tuple[Bit, ...] = ()
         self.is_loose = False
         """Whether a vector may be unaligned or partly out of range, so that each has to be tested."""
@@ -62,7 +63,7 @@ class Cells:
         if axis is None:
             return
         widest = emitter.vector_bits(memory.dtype, emitter.schedule.bits([axis]), registers)[: most and log2(most)]
-        for count in range(len(widest), 0, -1) if case.is_aligned else ():
+        for count in range(len(widest), 0, -1) if emitter.asks_for_alignment else ():
             shift = emitter.facts.shift(self.access, 1 << count)
             if (proof := emitter.facts.vector(self.access, axis, 1 << count, shift)) is not None:
                 self.vector, self.shift, self.unit_dimension = widest[:count], shift, dimension
@@ -148,7 +149,7 @@ class Cells:
 
     @property
     def base(self) -> Position:
-        return {**thread_position(self.layout), **dict.fromkeys(self.vector, 0)}
+        return {**thread_position(self.layout), **dict.fromkeys(self.vector + self.repeats, 0)}
 
     @property
     def owner(self) -> list[str]:

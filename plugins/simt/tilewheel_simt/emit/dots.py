@@ -19,6 +19,9 @@ class MatrixUnit(Unit):
     Types and functions that the spellings need go into the dialect's library, and are printed when used.
     """
 
+    truncates = False
+    """Whether its f32 sums round toward zero, in an accumulator that `begin` gives as a plain tile."""
+
     def begin(self, emitter: Values, product: Product, initial: ir.Value | None) -> Tile:
         """Declares an accumulator, which takes any number of `multiply` before its `end`."""
         dot = product.dot
@@ -28,6 +31,9 @@ class MatrixUnit(Unit):
     @abc.abstractmethod
     def multiply(self, emitter: Values, product: Product, accumulator: Tile) -> None:
         """Adds the product. Lanes past the end of the contracted tile must count as 0 on both sides."""
+
+    def settle(self, emitter: Values, accumulator: Tile) -> None:
+        """Waits for the products that are still under way."""
 
     def end(self, emitter: Values, product: Product, initial: ir.Value | None, accumulator: Tile) -> Tile:
         """The sum, in the product's layout."""

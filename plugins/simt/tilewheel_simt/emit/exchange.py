@@ -129,6 +129,8 @@ class Partial:
 def reduce(emitter: Values, node: ir.Reduce) -> None:
     layout = emitter.placement.layout(node.source)
     carried, own = emitter.accumulators.get(node), set(emitter.registers(node.over, layout))
+    if carried and (fade := emitter.plan.reductions[node].fade):
+        emitter.fill(carried, emitter.combined("mul", carried, emitter.tile(fade, layout)), node.axes, layout)
     # A float sum of many elements goes apart first, so that a carried one is rounded once a step.
     is_apart = node.op == "sum" and node.dtype is ir.f32 and len(own) > 1
     partial = Partial(emitter, node, layout, [carried] if carried and not is_apart else [])

@@ -21,11 +21,13 @@ class Interior:
 
 
 def interior(emitter: Values, loop: ir.Loop) -> Interior | None:
-    """None unless a second copy of the body pays: an innermost loop's masks fall on a dot's result or a long row."""
+    """None unless a second copy of the body pays: an innermost loop's masks fall on a dot or a long row."""
     level, nodes, case = loop.over, list(ir.walk(loop.body)), emitter.schedule.case
     if not isinstance(level, ir.Tiles) or any(isinstance(node, ir.Loop) for node in nodes):
         return None
-    masks_dot = case.is_aligned and any(isinstance(node, ir.Dot) and level.axis in node.axes for node in nodes)
+    dots = [node for node in nodes if isinstance(node, ir.Dot) and case.is_aligned]
+    depths = {x.over for x in dots if not all(emitter.is_zero_past_end(side, x.over) for side in (x.left, x.right))}
+    masks_dot = any(level.axis in dot.axes or (dot.over is level.axis and dot.over in depths) for dot in dots)
     masks_row = case.is_long(level.axis) and len(nodes) <= _LONGEST_COPIED
     if not (masks_dot or masks_row):
         return None
@@ -40,10 +42,11 @@ def interior(emitter: Values, loop: ir.Loop) -> Interior | None:
             if tests := _tests(emitter, node.args[0], wanted, own):
                 conditions += tests
                 known_conditions[node.args[0]] = wanted
-    full = {level.axis} - emitter.full
+    axes = dict.fromkeys([level.axis, *(dot.over for dot in dots if dot.over in depths and not dot.over.extent)])
+    full = [axis for axis in axes if axis not in emitter.full]
     conditions += [f"{emitter.span(axis)[1]} == {emitter.schedule.capacities[axis]}" for axis in full]
-    conditions += [f"{emitter.span(axis)[0]} >= 0" for axis in full & emitter.early]
-    return Interior(conditions, full, known_conditions) if conditions else None
+    conditions += [f"{emitter.span(axis)[0]} >= 0" for axis in full if axis in emitter.early]
+    return Interior(conditions, set(full), known_conditions) if conditions else None
 
 
 def _tests(emitter: Values, condition: ir.Value, wanted: bool, own: set[ir.Node]) -> list[str] | None:

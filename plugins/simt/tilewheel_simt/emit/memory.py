@@ -28,12 +28,16 @@ def read(emitter: Values, node: AccessNode, layout: Layout, stem: str, outside: 
         cell = cells.line(at, True, ahead)
         return dialect.last_read.format(cell) if node in emitter.last_pass else cell
 
+    if not cells.vector and emitter.is_read_where_used(node):
+        return Tile(dtype, element, depth=1)
+    tile = emitter.declare(stem, dtype, axes, (*layout, *cells.repeats))
     if not cells.vector:
-        tile = emitter.copy(stem, Tile(dtype, element), axes, layout)
+        with emitter.each(cells.starts, cells.base) as at:
+            emitter.assign(tile.at(at), element(at))
         if dialect.after_loads and emitter.schedule.case.dense_axis in axes:
             emitter.line(dialect.after_loads)
         return tile
-    tile, width = emitter.declare(stem, dtype, axes, layout), 1 << len(cells.vector)
+    width = 1 << len(cells.vector)
     vector = dialect.vector_type(dtype, width)
     if cells.is_loose:
         lines, are_whole = emitter.names.fresh("lines"), emitter.names.fresh("are_whole")
@@ -82,7 +86,7 @@ def store(emitter: Values, node: ir.Store) -> None:
 
 
 def write(emitter: Values, node: ir.Store, layout: Layout, value: Tile, is_atomic: bool = False) -> None:
-    widest = emitter.dialect.widest_accumulation(node.memory.dtype) if not emitter.schedule.products else 1
+    widest = emitter.dialect.widest_accumulation(node.memory.dtype)
     cells = Cells(emitter, node, layout, widest if is_atomic else None)
     with emitter.when(cells.owner), emitter.each(cells.starts, cells.base) as at:
         if is_atomic:

@@ -61,6 +61,7 @@ class Values(Writer, abc.ABC):
         self.users, self.region = plan.users, plan.region
         self.conditions: list[str] = []
         """What the host has to check before it launches this kernel."""
+        self.asks_for_alignment = schedule.case.is_aligned
         self.definitions: dict[Value, Definition] = {}
         self.nowhere: Layout = (None,) * (schedule.threads.bit_length() - 1)
         """The layout of a scalar."""
@@ -143,6 +144,10 @@ class Values(Writer, abc.ABC):
     def loads_well(self, load: ir.Load, layout: Layout) -> bool:
         return self.schedule.is_coalesced(load, layout)
 
+    def is_read_where_used(self, load: ir.Node) -> bool:
+        """Whether a load is written out in its user's expression, and so takes no tile of registers."""
+        return False
+
     def operands(self, value: Value) -> tuple[Value, ...]:
         """The arguments that a `Map` needs here."""
         if isinstance(value, Map) and value.op == "where" and value.args[0] in self.known_conditions:
@@ -194,6 +199,8 @@ class Values(Writer, abc.ABC):
         (user,) = self.users[value]
         if self.region[user] != self.region[value] or isinstance(user, ir.Loop):
             return False
+        if isinstance(user, Map) and is_rounding(user) and len(self.users[user]) > 1:
+            return False
         if not value.dtype.is_float:
             return bool(value.axes) or not value.name
         # Inside `?:` it would be computed under a branch.
@@ -234,7 +241,9 @@ class Values(Writer, abc.ABC):
 
     def is_zero_past_end(self, value: Value, axis: Axis) -> bool:
         value = analysis.without_exact_casts(value)
-        return isinstance(value, ir.Load) and axis in value.axes and fills_with_zero(value)
+        if not isinstance(value, ir.Load):
+            return False
+        return axis in value.axes and fills_with_zero(value) and (axis, 0) not in self.facts.repeats(value)
 
     def masked(self, value: Value, layout: Layout, axis: Axis) -> Tile:
         """`value`, with 0 past the end of the tile along `axis`."""
@@ -253,7 +262,7 @@ class Values(Writer, abc.ABC):
         placed: dict[int, SharedTile] = {}
         over, passing = dot.over, []
         for place, (value, form) in enumerate(requests):
-            definition, layout = self.definitions[value], self.placement.layout(value)
+            definition, layout = self.definitions[value], self.staging_layout(value, form)
             tile = self.masked(value, layout, over)
             if definition.loops == self.loops:
                 passing.append((place, value, tile, layout))
@@ -266,12 +275,19 @@ class Values(Writer, abc.ABC):
                     self.publish()
             placed[place] = definition.staged[form, over]
         if passing:
-            rooms = self.scratch(*(requests[place][1] for place, *_ in passing))
+            rooms = self.rooms(dot, [requests[place][1] for place, *_ in passing])
             for (place, value, tile, layout), room in zip(passing, rooms, strict=True):
                 self.write(room, tile, value.axes, layout)
                 placed[place] = room
             self.publish()
         return [placed[place] for place in range(len(requests))]
+
+    def staging_layout(self, value: Value, form: SharedTile) -> Layout:
+        return self.placement.layout(value)
+
+    def rooms(self, dot: ir.Dot, forms: Sequence[SharedTile]) -> list[SharedTile]:
+        """Where sides of a dot can be written now."""
+        return self.scratch(*forms)
 
     def publish(self) -> None:
         """Makes what was staged visible to the matrix unit."""

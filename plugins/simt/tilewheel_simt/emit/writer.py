@@ -62,6 +62,9 @@ class Arena:
 
 
 class Writer:
+    group = ""
+    """Where subgroups multiply in groups: the variable that numbers those."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.dialect = schedule.machine.dialect

@@ -108,10 +108,11 @@ class RegisterUnit(MatrixUnit):
     def form(self, emitter: Values, product: Product, role: Role) -> SharedTile:
         """How a side is to lie in shared memory: as it does in global memory, if that can be read."""
         side, free = (product.a, product.rows) if role == "a" else (product.b, product.columns)
-        lies_across = emitter.placement.fastest(side) is free[0][0] and (1 << len(free)) * side.dtype.bytes >= 32
-        if lies_across and self.transposes(side.dtype):
-            return swizzled(side.dtype, free, product.depth)
-        return swizzled(side.dtype, product.depth, free)
+        dtype = product.shape.operand
+        lies_across = emitter.placement.fastest(side) is free[0][0] and (1 << len(free)) * dtype.bytes >= 32
+        if lies_across and self.transposes(dtype):
+            return swizzled(dtype, free, product.depth)
+        return swizzled(dtype, product.depth, free)
 
     def takes_registers(self, emitter: Values, product: Product) -> bool:
         """Whether A is used where it was computed rather than staged."""

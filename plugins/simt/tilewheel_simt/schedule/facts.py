@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Index, Map, Value
 
+from tilewheel_simt.layout.bits import Bit
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.cases import AccessNode
 from tilewheel_simt.variants.host import host_expressions
@@ -105,6 +106,23 @@ class Facts:
             self.tile_multiple(axis, width),
             self.multiple(memory.extents[dimension], width),
             *(self.offset_multiple(polynomial, width) for polynomial in (offset, *others)),
+        )
+
+    def repeats(self, access: AccessNode) -> tuple[Bit, ...]:
+        """The bits along which a load reads one cell again, as `packed[k // 2]` does along the lowest of k."""
+
+        def is_steady(axis: Axis, run: int) -> bool:
+            forms = [analysis.affine(index) for index in access.indices if axis in index.axes]
+            return all(
+                form and form.coefficients == {axis: analysis.Polynomial.of(1)} and form.divisor % run == 0
+                and self.offset_multiple(form.offset, run) == self.start_multiple(axis, run) == ()
+                for form in forms
+            )  # fmt: skip
+
+        # A long row's tiles start wherever its vectors do.
+        axes = [axis for axis in ir.union_axes(access.indices) if not self.schedule.case.is_long(axis)]
+        return tuple(
+            bit for bit in self.schedule.bits(axes) if analysis.is_copy(access) and is_steady(bit[0], 2 << bit[1])
         )
 
     def shift(self, access: AccessNode, width: int) -> int:

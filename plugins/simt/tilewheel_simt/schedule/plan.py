@@ -11,7 +11,7 @@ from tilewheel.ir import Map, Value
 from tilewheel_simt.schedule.approximation import approximate_values, exponents
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.placement import Placement
-from tilewheel_simt.schedule.sums import carried_reductions, long_sums
+from tilewheel_simt.schedule.sums import Gathering, carried_reductions, long_products, long_sums
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.cases import main_accesses
 
@@ -27,8 +27,9 @@ class Plan:
     approximate: Set[Value]
     spellings: Mapping[Value, str]
     """Where the dialect has a more fitting key than the name of the operation."""
-    reductions: Mapping[ir.Carry, ir.Reduce]
+    reductions: Mapping[ir.Reduce, Gathering]
     long_sums: Set[ir.Carry]
+    long_products: Set[ir.Carry]
     main_accesses: Set[ir.Node]
     siblings: Mapping[ir.Fold, list[ir.Fold]]
 
@@ -57,7 +58,8 @@ class Plan:
                 is_count = isinstance(divisor, Map) and divisor.op == "cast" and divisor.args[0].dtype.is_integer
                 if node in approximate or is_count:
                     spellings[node] = "div_by_common" if node in approximate else "div_by_integer"
-        found = approximate, spellings, carried_reductions(program), long_sums(program), set(main_accesses(program))
+        sums = carried_reductions(program), long_sums(program), long_products(program)
+        found = approximate, spellings, *sums, set(main_accesses(program))
         return Plan(
             schedule, Placement(schedule), Facts(schedule), ir.users(program), region, *found, ir.fold_siblings(program)
         )

@@ -10,7 +10,7 @@ from tilewheel import analysis, ir, passes
 from tilewheel.backend import MatrixShape
 from tilewheel.ir import Axis, Dot, Value
 
-from tilewheel_simt.layout.bits import log2
+from tilewheel_simt.layout.bits import LANE_BITS, log2
 from tilewheel_simt.machine import Blocking, Machine, Unit
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.tiling import PlainUnit, Product, Schedule, serial_axes
@@ -119,7 +119,8 @@ class Sizer:
             a, b = sides(dot, self.program)
             rows, columns = result.bits(_own_axes(a, b)), result.bits(_own_axes(b, a))
             layout = unit.layout(shape, rows, columns, log2(threads), whole_rows)
-            products[dot] = Product(dot, unit, shape, a, b, rows, columns, result.bits([dot.over]), layout)
+            own = unit.narrowed(shape, 1 << len(set(columns) - set(layout[LANE_BITS:])))
+            products[dot] = Product(dot, unit, own, a, b, rows, columns, result.bits([dot.over]), layout)
         return replace(result, products=products)
 
     def _share(self, axes: Sequence[Axis], elements: int) -> None:

@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tilewheel import analysis, ir, passes
 
 
-def carried_reductions(program: ir.Program) -> dict[ir.Carry, ir.Reduce]:
-    """The carries that only gather a reduction. Their threads meet once, after the loop."""
+@dataclass(frozen=True)
+class Gathering:
+    """A carry that only gathers a reduction, after any `fade`. Its threads meet once, after the loop."""
+
+    carry: ir.Carry
+    fade: ir.Value | None
+
+
+def carried_reductions(program: ir.Program) -> dict[ir.Reduce, Gathering]:
     users = ir.users(program)
-    found: dict[ir.Carry, ir.Reduce] = {}
+    found: dict[ir.Reduce, Gathering] = {}
     for loop in ir.nodes_of(program, ir.Loop):
         for carry in loop.carries:
             update = carry.update
-            if not (isinstance(update, ir.Map) and len(update.args) == 2 and carry.inside in update.args):
+            parts = [
+                x for x in ir.inputs(update) if isinstance(x, ir.Reduce) and x in loop.body and x.axes == update.axes
+            ]
+            if not (isinstance(update, ir.Map) and len(update.args) == 2 and len(parts) == 1):
                 continue
-            part = update.args[update.args[0] is carry.inside]
-            if isinstance(part, ir.Reduce) and part in loop.body and part.axes == update.axes:
-                row = ir.REDUCTIONS[part.op]
-                is_private = all(len(users[value]) == 1 for value in (carry.inside, part, update))
-                found |= {carry: part} if is_private and row.combine == update.op and not row.result else {}
+            part, kept = parts[0], update.args[update.args[0] is parts[0]]
+            row, fade = ir.REDUCTIONS[part.op], _fade(loop, carry, kept, part)
+            is_private = all(len(users[value]) == 1 for value in (carry.inside, kept, part, update))
+            if is_private and row.combine == update.op and not row.result and (kept is carry.inside or fade):
+                found[part] = Gathering(carry, fade)
     return found
+
+
+def _fade(loop: ir.Loop, carry: ir.Carry, kept: ir.Value, part: ir.Reduce) -> ir.Value | None:
+    """What a sum from 0 is multiplied by before it gains `part`. Without dots, such a sum is compensated instead."""
+    is_sum = part.op == "sum" and isinstance(carry.initial, ir.Const) and carry.initial.value == 0
+    if not (is_sum and isinstance(kept, ir.Map) and kept.op == "mul" and carry.inside in kept.args):
+        return None
+    fade = kept.args[kept.args[0] is carry.inside]
+    return fade if ir.nodes_of(loop.body, ir.Dot) and fade in loop.body[: loop.body.index(part)] else None
 
 
 def long_sums(program: ir.Program) -> set[ir.Carry]:
@@ -39,3 +60,16 @@ def long_sums(program: ir.Program) -> set[ir.Carry]:
             if is_sum and dependence.on([carry.inside]).isdisjoint((*seen, *others)):
                 found.add(carry)
     return found
+
+
+def long_products(program: ir.Program) -> set[ir.Carry]:
+    """The f32 sums of dots whose last bits show: no rounding comes after them, or to a side that another dot gave."""
+    later = analysis.Dependence(program).on(ir.nodes_of(program, ir.Dot))
+    return {
+        carry
+        for loop in ir.nodes_of(program, ir.Loop)
+        if not isinstance(loop.over, ir.While)
+        for carry in loop.carries
+        if isinstance(dot := carry.update, ir.Dot) and dot.dtype is ir.f32 and later.isdisjoint((dot.left, dot.right))
+        if not analysis.ends_narrow(program, dot)
+    }

@@ -78,14 +78,10 @@ class Schedule:
     def _own_bits(self) -> Mapping[Axis, tuple[Bit, ...]]:
         return {axis: tuple((axis, i) for i in range(log2(size))) for axis, size in self.capacities.items()}
 
-    @property
-    def product_registers(self) -> int:
-        """About how many registers of a thread hold the dots' results, and the sides that are made from those."""
-        chained = {dot.addend for dot in self.products}
-        later = analysis.Dependence(self.program).on(self.products)
-        values = [dot for dot in self.products if dot not in chained]
-        sides = [product.a for product in self.products.values() if product.a in later]
-        return sum(value.dtype.bytes << len(self.bits(value.axes)) for value in (*values, *sides)) // 4 // self.threads
+    @functools.cached_property
+    def _scanned(self) -> set[Axis]:
+        """Beside dots, where the cost model has no say in how threads share them."""
+        return {node.over for node in ir.nodes_of(self.program, ir.Scan) if self.products}
 
     def blocked(self, axes: Sequence[Axis], fastest: Axis | None = None) -> Layout:
         """A vector for each thread along one axis, the lanes side by side, and subgroups where they need not meet."""
@@ -93,6 +89,9 @@ class Schedule:
         bits, own = self.bits(order), self.bits(order[-1:])
         vector = log2(self.vectors.get(order[-1], 1)) if order else 0
         bits = bits[min(vector, len(own), max(0, len(bits) - count)) :]
+        # Threads that take whole stretches of a scan have only their totals to exchange.
+        scanned = self._scanned - {*order[-1:]}
+        bits = tuple((axis, log2(self.capacities[axis]) - 1 - at if axis in scanned else at) for axis, at in bits)
         subgroups = sorted(bits[LANE_BITS:], key=lambda bit: (bit[0] in self.reduced, bit in own))
         return (*bits[:LANE_BITS], *subgroups, *[None] * count)[:count]
 

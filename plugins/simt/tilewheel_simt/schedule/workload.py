@@ -71,7 +71,7 @@ class Workload:
         """How many loads in a row each wait for the one before."""
         self.barriers: Counter[Nest] = Counter()
         self._wanted: dict[Value, dict[Frame, None]] = defaultdict(dict)
-        self._carried = set(carried_reductions(program).values())
+        self._carried = set(carried_reductions(program))
         self._siblings = ir.fold_siblings(program)
         nests = {node: _nest(around) for node, around in ir.walk_nested(program.grid.body)}
         for node in reversed(nests):

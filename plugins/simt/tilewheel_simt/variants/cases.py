@@ -94,17 +94,31 @@ def turnable_loads(program: ir.Program) -> list[ir.Load]:
     return [
         side
         for side in sides
-        if isinstance(side, ir.Load) and analysis.is_copy(side) and side.dtype.is_float and side.dtype.bits in (16, 32)
+        if isinstance(side, ir.Load) and analysis.is_copy(side) and side.dtype.is_float and side.dtype.bits >= 16
         if len(side.indices) <= 3 and len(side.axes) == 2 and all(index.axes for index in side.indices[-2:])
         if analysis.classify(side).kind is analysis.AccessKind.TENSOR
     ]
 
 
-def thin_cases(program: ir.Program, machine: Machine) -> Iterator[Case]:
+def unpacks(program: ir.Program) -> bool:
+    """Whether a side of a dot comes from integers that each hold several of its elements."""
+    dependence = analysis.Dependence(program)
+    return any(
+        form and form.coefficients and 1 < form.divisor <= load.dtype.bits
+        for dot in ir.nodes_of(program, ir.Dot)
+        for side in (dot.left, dot.right)
+        for load in dependence.of([side])
+        if isinstance(load, ir.Load) and load.dtype.is_integer and load.axes == side.axes
+        for form in map(analysis.affine, load.indices)
+    )
+
+
+def thin_cases(program: ir.Program, machine: Machine, has_own_products: bool) -> Iterator[Case]:
     """A product with a few rows is bound by reading the other side, which sums in registers do best."""
     dots, host = ir.nodes_of(program, ir.Dot), host_expressions(program)
-    has_unit = any(unit.shapes_for(dot) for dot in dots for unit in machine.units)
-    if not dots or dot_cases(program)[0].limits or (has_unit and analysis.is_chained(program)):
+    has_unit = any(unit.shapes_for(dot) for dot in dots if dot.left.dtype.bits < 32 for unit in machine.units)
+    is_beyond_sums = analysis.is_chained(program) or (has_own_products and unpacks(program))
+    if not dots or dot_cases(program)[0].limits or (has_unit and is_beyond_sums):
         return
     for level in program.grid.levels:
         if not isinstance(level, ir.Tiles) or level.axis.size is not None:
