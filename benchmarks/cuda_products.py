@@ -22,7 +22,7 @@ def attention_backward(batch: int, heads: int, length: int, size: int, is_causal
     q, k, v, do = random(4, batch, heads, length, size)
     leaves = [each.detach().requires_grad_() for each in (q, k, v)]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        out = functional.scaled_dot_product_attention(*leaves, is_causal=is_causal)
+        out = functional.scaled_dot_product_attention(leaves[0], leaves[1], leaves[2], is_causal=is_causal)
     lse = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal)[1].contiguous()
     cudnn = functools.partial(torch.autograd.grad, out, leaves, do, retain_graph=True)
     flops = 10 * batch * heads * length**2 * size / (1 + is_causal)
@@ -32,7 +32,7 @@ def attention_backward(batch: int, heads: int, length: int, size: int, is_causal
 def _latent_attention(q: Tensor, q_rope: Tensor, cache: Tensor, k_rope: Tensor, length: Tensor) -> Tensor:
     scores = ((q @ cache.mT).float() + q_rope @ k_rope.mT) * 192**-0.5
     unused = torch.arange(cache.shape[1], device=q.device) >= length[:, None, None]
-    return scores.masked_fill(unused, -torch.inf).softmax(-1).to(q.dtype) @ cache
+    return torch.softmax(scores.masked_fill(unused, -torch.inf), -1).to(q.dtype) @ cache
 
 
 def mla_decode(batch: int, heads: int, longest: int) -> Work:
@@ -44,7 +44,9 @@ def mla_decode(batch: int, heads: int, longest: int) -> Work:
 
 def _in_chunks(q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
     state, results = torch.zeros(*q.shape[:2], q.shape[3], v.shape[3], device=q.device), []
-    for query, key, value, decay in zip(*(each.float().split(CHUNK, 2) for each in (q, k, v, gate)), strict=True):
+    for query, key, value, decay in zip(
+        *(torch.split(each.float(), CHUNK, 2) for each in (q, k, v, gate)), strict=True
+    ):
         query, key = query * decay.cumsum(2).exp() * q.shape[3] ** -0.5, key / decay.cumsum(2).exp()
         results.append(query @ state + (query @ key.mT).tril() @ value)
         state = (state + key.mT @ value) * decay.sum(2).exp()[..., None]
@@ -61,8 +63,8 @@ def gated_linear_attention(batch: int, heads: int, length: int) -> Work:
 
 
 def with_cublas(formula: Callable[..., Tensor], *given: Tensor, flops: int, compiles: bool = False) -> Work:
-    peers = {"cuBLAS": functools.partial(formula, *given), **(compiled(formula, *given) if compiles else {})}
-    return Work(given, peers["cuBLAS"], peers, flops)
+    plain = functools.partial(formula, *given)
+    return Work(given, plain, {"cuBLAS": plain, **(compiled(formula, *given) if compiles else {})}, flops)
 
 
 def linear(m: int, n: int, k: int, dtype: torch.dtype = BF16, compiles: bool = False) -> Work:
@@ -118,7 +120,7 @@ def _levels(count: int, *shape: int) -> Tensor:
 def _packed(levels: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """Along the last dimension, lowest bits first."""
     shifts = torch.arange(0, 8 * dtype.itemsize, bits, device="cuda")
-    return (levels.unflatten(-1, (-1, len(shifts))) << shifts).sum(-1).to(dtype)
+    return torch.sum(torch.unflatten(levels, -1, (-1, len(shifts))) << shifts, -1).to(dtype)
 
 
 def _spread(each: Tensor, group: int = GROUP) -> Tensor:

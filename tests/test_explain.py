@@ -80,4 +80,6 @@ def test_a_gpu_says_its_path_blocks_and_tiles(explain):
     assert "wgmma products fed by the copy engine" in aligned and "slow" not in aligned
     assert re.search(r"blocks +\d+ of \d+ threads\n +tiles +m=\d+, n=\d+, k=\d+", aligned)
     odd = explain("product", "cuda:sm_90a", "M=4096", "N=4096", "K=4095")
+    assert "fed by the copy engine from padded copies of a" in odd and "slow" not in odd
+    odd = explain("product", "cuda:sm_80", "M=4096", "N=4096", "K=4095")
     assert "rows of `a` have 8,190 bytes, no multiple of 16" in odd

@@ -36,7 +36,7 @@ def spread_adds(sequence: ir.Sequence, most: int, longest_row: int) -> ir.Sequen
             (counts[x] > most) & (_is_long(_product(host, rows[x]), longest_row) if rows[x] else True) for x in rows
         ]
         copies = host.cast(
-            (functools.reduce(lambda a, b: call("maximum", a, b), counts.values()) + most - 1) // most, ir.i32
+            (functools.reduce(functools.partial(host.map, "maximum"), counts.values()) + most - 1) // most, ir.i32
         )
 
         def with_copies() -> None:
@@ -45,7 +45,7 @@ def spread_adds(sequence: ir.Sequence, most: int, longest_row: int) -> ir.Sequen
                 host.nodes.extend((ir.Allocate(room, location=room.location), ir.Clear(room, location=room.location)))
             changed = ir.rewrite(program, functools.partial(_to_copies, repeats, rooms, copies))
             changed = stream_axes(changed, {axis for axis in unbounded_axes(changed) if any(rows.values())})[0]
-            modes = dict.fromkeys(rooms.values(), ir.Mode.ACCUMULATE)
+            modes: dict[Memory, ir.Mode] = dict.fromkeys(rooms.values(), ir.Mode.ACCUMULATE)
             host.emit(make_launch(program, changed.grid, changed.prelude, modes, ir.exclusive_operands(program)))
             for memory, room in rooms.items():
                 host.emit(

@@ -83,7 +83,7 @@ def test_a_chip_takes_each_path_that_it_has_and_multiplies_plainly_otherwise(pat
     ptx = compiled(KERNELS[name], arch, ONE_TILING | options, "pipeline0", with_last=True, **fixed).ptx.decode()
     if CHIPS[arch].capability >= since:
         assert re.search(instruction, ptx)
-    elif path != "mma-f16":
+    elif path != "mma-f16" and (path, arch) != ("scaled", "sm_90a"):  # which scales in f32, and has a path for that
         assert "mma" not in ptx.replace(name, "")
 
 
@@ -121,6 +121,32 @@ def test_hopper_pipelines_stay_asynchronous_and_in_registers(examples, name, fix
     assert max(map(int, re.findall(r"(\d+) bytes stack", result.log))) < 128
 
 
+PRODUCTS = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/product_kernels.py"))
+PRODUCT_PATHS = [
+    ("causal_backward", {"D": 128, "T": tw.bf16}, "pipeline0", ["cp.reduce.async.bulk", "wait_group.sync.aligned 1"]),
+    ("mla_decode", {"T": tw.bf16}, "pipeline0", ["m64n32k16", "m64n256k16"]),
+    ("linear_fp8_blocks", {}, "pipeline0", ["m64n128k32.f32.e4m3"]),
+    ("linear_int4", {"T": tw.bf16}, "pipeline3", ["m64n16k16", "mul.rn.bf16x2"]),
+    ("linear_deep_words", {"T": tw.f16}, "pipeline0", ["m64n256k16", "sub.rn.f16x2"]),
+    ("low_rank", {"T": tw.bf16}, "pipeline0", ["m64n256k16"]),
+    ("wide_linear", {"Narrow": tw.bf16}, "pipeline0", ["m64n256k16"]),
+    ("matmul", {"Any": f32}, "pipeline0", ["cvt.rz.satfinite.bf16x2"]),
+    ("matmul", {"Any": tw.f64}, "pipeline0", ["m16n8k8.row.col.f64"]),
+]
+
+
+@pytest.mark.parametrize(("name", "fixed", "only", "instructions"), PRODUCT_PATHS)
+def test_the_products_of_language_models_stay_asynchronous_and_in_registers(name, fixed, only, instructions):
+    result = compiled(PRODUCTS[name], "sm_90a", only=only, **fixed)
+    assert all(instruction in result.ptx.decode() for instruction in instructions)
+    assert "serialized" not in result.log and "injected" not in result.log
+    assert max(map(int, re.findall(r"(\d+) bytes stack", result.log))) < 128
+
+
+def test_short_sums_of_8_bit_floats_never_reach_an_f32_result():
+    assert "wgmma" not in "".join(printed(PRODUCTS["wide_linear"], Narrow=tw.f8e4m3)[0])
+
+
 def printed(kernel, **fixed):
     """Its kernels' texts and its tables."""
     device, host = tw.printed_kernels(kernel, "cuda:sm_90a", **next(iter(kernel.signature.variants(fixed))))[-2:]
@@ -130,7 +156,7 @@ def printed(kernel, **fixed):
 def test_every_kernel_waits_for_the_one_before_it_ahead_of_its_first_load(examples):
     result = compiled(examples["matmul"], "sm_90a", ONE_TILING, "(pipeline0|_0)", T=f32)
     entries = result.ptx.decode().split(".entry")[1:]
-    assert len(entries) == 3
+    assert len(entries) == 4
     for entry in entries:
         assert entry.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", entry).start()
 

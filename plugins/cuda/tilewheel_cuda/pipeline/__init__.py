@@ -36,7 +36,7 @@ from tilewheel_cuda.pipeline.rings import Way, feeding_loads
 from tilewheel_cuda.pipeline.softmax import defer_scales
 from tilewheel_cuda.pipeline.splitting import SplitWgmma
 from tilewheel_cuda.pipeline.tilings import F64, MMA, SPLIT, WGMMA, Tiling, TilingSet
-from tilewheel_cuda.pipeline.timetable import find_delay, start_dots_early
+from tilewheel_cuda.pipeline.timetable import find_delay
 from tilewheel_cuda.pipeline.unpacking import with_whole_words
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Wgmma, has_short_sums
 from tilewheel_cuda.units import Dmma
@@ -118,7 +118,6 @@ def _schedules(
     program: ir.Program, machine: Machine, case: Case, tiling: Tiling, registers: int, is_wgmma: bool
 ) -> Iterator[Schedule]:
     """Ever smaller ones whose results fit the registers, with a second warpgroup if there are rows or need for it."""
-    program = passes.run_passes(program, [start_dots_early])
     is_delayed = any(find_delay(loop, ir.users(program)) for loop in ir.nodes_of(program, ir.Loop))
     for blocking in Blocking(tiling.rows, tiling.columns, tiling.depth).shrinking():
         if blocking.rows < min(64, tiling.rows):

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewheel import ir
-from tilewheel_simt import LANE_BITS, Cells, Definition, Emitter, Layout, Plan, all_of, steps
+from tilewheel_simt import LANE_BITS, THREAD, Cells, Definition, Emitter, Layout, Plan, all_of, steps
 
 from tilewheel_cuda.pipeline.rings import Copy, Ring, Way
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP
 
 ELECTED = "warp % 4 == 0 && tw_elect()"
 """One thread of the warpgroup, chosen in the way that tells the compiler so."""
+_MOST_EARLY_CELLS = 384
 
 
 class Producer(Emitter):
@@ -79,9 +80,16 @@ class Gatherer(Producer):
         super().__init__(consumer, rings, ir.SUBGROUP_SIZE)
         self.asks_for_alignment = False
 
+    def is_read_where_used(self, load: ir.Node) -> bool:
+        """Few cells are loaded while their slot is still taken. Many would not fit in a producer's registers."""
+        copies = next((ring.copies for ring in self.rings.values() if any(x.load is load for x in ring.copies)), [])
+        return sum(1 << len(copy.form.columns) for copy in copies) > _MOST_EARLY_CELLS
+
     def fill_slot(self, ring: Ring) -> None:
         # With more warps than slots, one could take a phase of the barrier for the phase after next.
         with self.when([f"{ring.turn} % {min(3, ring.stages)} == warp % 4 - 1"]):
+            if self.is_read_where_used(ring.copies[0].load):
+                self.line(f"const i32 {THREAD} = tw_thread_afresh() % {ir.SUBGROUP_SIZE};")
             layouts = [(*copy.form.columns, *[None] * LANE_BITS)[:LANE_BITS] for copy in ring.copies]
             tiles = [self.load(copy.load, layout) for copy, layout in zip(ring.copies, layouts, strict=True)]
             self.line(f"tw_barrier_wait({ring.empty()}, 1 - {ring.parity});")

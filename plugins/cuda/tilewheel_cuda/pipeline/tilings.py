@@ -19,7 +19,7 @@ from tilewheel_simt import (
     unpacks,
 )
 
-from tilewheel_cuda.pipeline.timetable import scaled_sums
+from tilewheel_cuda.pipeline.timetable import scaled_sums, start_dots_early
 
 _BATCH = 8
 _MOST_GROUPS = 512
@@ -59,7 +59,7 @@ class TilingSet:
     def candidates(self, program: ir.Program) -> Iterator[tuple[ir.Program, Case, Tiling]]:
         for case in dot_cases(program):
             is_chained = analysis.is_chained(program)
-            looped = streamed(program, case, *[self.longest] * is_chained)
+            looped = passes.run_passes(streamed(program, case, *[self.longest] * is_chained), [start_dots_early])
             case = limited(case, looped)
             is_packed = bool(self.unpacking) and unpacks(program)
             special = self.unpacking if is_packed else self.scaled if scaled_sums(looped) else ()

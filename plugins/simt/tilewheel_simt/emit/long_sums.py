@@ -66,8 +66,8 @@ def counting(
         writer.line(f"const {kind} {pause} = {end} - {counter} > {run} ? {counter} + {run} : {end};")
         head.items += [*filter(None, [pragma]), "do {" if products else f"for (; {counter} < {pause}; {tail}) {{"]
     writer.line(f"}} while ({tail} < {pause});" if products else "}")
-    for each in products:
-        each.settle()
+    for product in products:
+        product.settle()
     writer.line(f"if ({counter} >= {end}) break;")
     for aside in asides:
         aside.take()
