@@ -10,13 +10,13 @@ import numpy as np
 
 import tilewheel as tw
 from tilewheel import interpreter, ir
+from tilewheel.call.description import typed_variant
 from tilewheel.call.runtime import libraries
 from tilewheel.call.runtime.prepared import check_shapes
 from tilewheel.call.runtime.signature import merged_shape
 from tilewheel.call.runtime.views import HOST
 from tilewheel.checking.case import TOLERANCES, Case, Data
 from tilewheel.frontend import trace
-from tilewheel.language import Variant
 from tilewheel.passes import expand_scaled_dots
 from tilewheel.passes.across.expand import expand_for_gradients
 from tilewheel.passes.steps import map_programs
@@ -27,7 +27,7 @@ _LEAST_TOLERANCE = 1e-5
 
 
 def check_gradients(
-    case: Case, variant: Variant, on_numpy: Callable[[tw.Kernel], Callable[..., Any]], tolerance: float | None = None
+    case: Case, on_numpy: Callable[[tw.Kernel], Callable[..., Any]], tolerance: float | None = None
 ) -> str:
     """Asserts that they agree in a few random directions for each input. Gives what they were compared with.
 
@@ -44,7 +44,7 @@ def check_gradients(
     def arguments() -> dict[str, Any]:
         return interpreted._bind(**{n: each for n, each in case.keywords().items() if n not in omitted}, **sizes)
 
-    sequence = trace(kernel, variant, is_differentiated=True)
+    sequence = trace(kernel, typed_variant(kernel.signature, call.variant), is_differentiated=True)
     wide, given = _in_f64(sequence), arguments()
     floats = [each.name for each in sequence.operands if each.mode is not ir.Mode.IN and each.dtype.is_float]
     shapes = {each.name: merged_shape(each, call.extents) for each in signature.operands}

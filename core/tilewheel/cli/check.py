@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
                         each.check(function, arguments.tolerance)
                     on_numpy = functools.partial(_compiled, planner, place, backend, target, everything, variant)
                     small = runs[: 2 if kernel.grad or kernel.backward else 0]
-                    peers = {check_gradients(each.case, variant, on_numpy, arguments.tolerance) for each in small}
+                    peers = {check_gradients(each.case, on_numpy, arguments.tolerance) for each in small}
                 except (AssertionError, *FAULTS) as error:
                     outcomes.append(False)
                     print(f"FAILED   {label} on {place}\n{textwrap.indent(str(error).strip(), '    ')}", flush=True)

@@ -14,9 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tilewheel.checking.case import TOLERANCES, Case, Data, cases, check, check_reference
+from tilewheel.checking.gradients import check_gradients
 from tilewheel.checking.places import Place, find_place
 from tilewheel.interpreter import run as run_program
 from tilewheel.testing.kernels import control, dots, examples, memory, numbers, phases, rows, threads, traps, values
+from tilewheel.testing.kernels.derived import GRADIENT_CASES
 from tilewheel.testing.packages import BuiltPackage, build_package
 
 _FILES = (rows, numbers, dots, memory, control, threads, traps, phases, values)
@@ -25,6 +27,7 @@ example_cases: Callable[[Path], list[Case]] = examples.example_cases
 
 __all__ = [
     "CASES",
+    "GRADIENT_CASES",
     "TOLERANCES",
     "BuiltPackage",
     "Case",
@@ -33,6 +36,7 @@ __all__ = [
     "build_package",
     "cases",
     "check",
+    "check_gradients",
     "check_reference",
     "example_cases",
     "find_place",

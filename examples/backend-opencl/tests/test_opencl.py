@@ -52,3 +52,12 @@ for name in ("carried_tiles", "any_order", "grid_order"):
     simt["check_tenths"](simt[name], lambda rows: summing(numpy.full((rows, 4), 0.1, "f")).flat[-1], 1 << 20)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_derived_gradients():
+    script = """
+import tilewheel as tw
+from tilewheel.testing import GRADIENT_CASES, check_gradients
+check_gradients(GRADIENT_CASES[0], lambda each: tw.compile(each, "opencl"))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

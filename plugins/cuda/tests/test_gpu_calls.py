@@ -7,6 +7,7 @@ import threading
 import pytest
 import tilewheel as tw
 from tilewheel import Exclusive, Out, dims, f32, grid, kernel, tiles, zeros
+from tilewheel.testing import GRADIENT_CASES, check_gradients
 
 M, N = dims("M N")
 
@@ -156,3 +157,8 @@ def test_jax_arrays_get_outputs_from_the_driver(torch, add, monkeypatch):
     x = numpy.arange(3000, dtype="f4")
     result = add(x, x)
     assert result.device == x.device and (result == 2 * x).all()
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=str)
+def test_derived_gradients(on_gpu, case):
+    check_gradients(case, on_gpu)

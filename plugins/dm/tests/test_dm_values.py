@@ -10,7 +10,7 @@ import tilewheel as tw
 import tilewheel_dm as dm
 from tilewheel import Exclusive, InOut, Out, dims, f32, grid, i32, ir, kernel, tiles, u32, where, zeros
 from tilewheel.frontend import trace
-from tilewheel.testing import CASES, Data, cases, check, example_cases
+from tilewheel.testing import CASES, GRADIENT_CASES, Data, cases, check, check_gradients, example_cases
 from tilewheel.testing.random_kernels import random_kernel
 from tilewheel_dm.lowering import numbers
 
@@ -203,3 +203,8 @@ def test_a_new_function_is_refused_until_it_has_its_row(vendor, monkeypatch):
     monkeypatch.setitem(rows, "trunc", lambda do, x: do.select(x, "<", 0.0, rows["ceil"](do, x), rows["floor"](do, x)))
     dm.simulator(dm.RNGD)(program, dm.lower(program, dm.RNGD, {}))(arrays, {}, {})
     assert arrays["out"].tolist() == [-1, 2, 7]
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=str)
+def test_derived_gradients(vendor, case):
+    check_gradients(case, lambda each: tw.compile(each, "dm", simulate=True))

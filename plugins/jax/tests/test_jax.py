@@ -36,12 +36,11 @@ def count(ids: i32[M], counts: Accumulate[i32[V]], wide: Out[f64[()]] | None = N
     for m in grid(tiles(M)):
         counts[ids[m]] += 1
 """
-ON_A_GPU = jax.default_backend() == "gpu"
 
 
 @pytest.fixture(scope="module")
 def ops(tmp_path_factory):
-    target = "cuda" if ON_A_GPU else "cpu:generic"
+    target = "cuda" if jax.default_backend() == "gpu" else "cpu:generic"
     built = build_package(tmp_path_factory.mktemp("jax"), "jax_layers", KERNELS, target)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(built.site)

@@ -10,7 +10,7 @@ import tilewheel as tw
 import tilewheel_tensix as tensix
 from tilewheel import ir
 from tilewheel.frontend import trace
-from tilewheel.testing import CASES, Data, cases, check, example_cases
+from tilewheel.testing import CASES, GRADIENT_CASES, Data, cases, check, check_gradients, example_cases
 from tilewheel_tensix.printing.host import MATRIX_TOLERANCE
 from tilewheel_tensix.spatial import Matmul, Multicast, walk
 from tilewheel_tensix.vector import operations
@@ -181,3 +181,8 @@ def test_a_new_function_is_refused_until_it_has_its_row(monkeypatch):
     monkeypatch.setitem(rows, "trunc", lambda v, x: v("sign_onto", x, rows["floor"](v, v("magnitude", x))))
     tensix.run_on_numpy(tensix.lower_to_spatial(program, tensix.chip()), arrays, {})
     assert arrays["out"].tolist() == [-1, 2, 7]
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=str)
+def test_derived_gradients(on_numpy, case):
+    check_gradients(case, on_numpy)
