@@ -58,7 +58,7 @@ class Cuda(Dialect):
         },
         "mulhi": "((u32)(tw_wide_product({0}, {1}) >> 32))",
         "mul_beside_mulhi": "((u32)tw_wide_product({0}, {1}))",
-        "div_by_integer": "tw_div_by_integer({0}, {1})",
+        "exact_div_by_common": "tw_exact_div_by_common({0}, {1})",
     }
     approximate_operations: ClassVar[Mapping[str, str]] = {
         **{op: f"tw_approximate_{op}({{0}})" for op in ("exp", "exp2", "tanh")},

@@ -152,10 +152,14 @@ TW_INLINE f32 tw_div_by_common(f32 a, f32 b) {
   return __fmul_rn(a * scale, reciprocal);
 }
 
-// One exact remainder corrects the product with a correctly rounded reciprocal, which the elements share.
-TW_INLINE f32 tw_div_by_integer(f32 a, f32 b) {
+// One exact remainder corrects the product with a correctly rounded reciprocal, which the elements share. The scale
+// keeps that reciprocal normal, and spoils only a quotient that is out of range in any case.
+TW_INLINE f32 tw_exact_div_by_common(f32 a, f32 b) {
+  const f32 scale = fabsf(b) < 0x1p-64f ? 0x1p64f : fabsf(b) > 0x1p64f ? 0x1p-32f : 1.0f;
+  a = __fmul_rn(a, scale), b = __fmul_rn(b, scale);
   const f32 reciprocal = __frcp_rn(b), quotient = __fmul_rn(a, reciprocal), rest = fmaf(-quotient, b, a);
-  return fabsf(rest) > 0 ? fmaf(rest, reciprocal, quotient) : quotient;
+  const f32 corrected = fmaf(rest, reciprocal, quotient);
+  return rest != 0 && corrected == corrected ? corrected : quotient;
 }
 
 // Within 2^-21 of tanh, though not in proportion near 0.

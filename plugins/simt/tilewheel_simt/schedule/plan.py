@@ -54,10 +54,8 @@ class Plan:
             if node.op == "tanh" and node not in approximate and node in absolute:
                 spellings[node] = "tanh_of_exponent"
                 approximate.add(node)
-            elif node.op == "div" and (divisor := node.args[1]).axes != node.axes:
-                is_count = isinstance(divisor, Map) and divisor.op == "cast" and divisor.args[0].dtype.is_integer
-                if node in approximate or is_count:
-                    spellings[node] = "div_by_common" if node in approximate else "div_by_integer"
+            elif node.op == "div" and node.args[1].axes != node.axes:
+                spellings[node] = "div_by_common" if node in approximate else "exact_div_by_common"
         sums = carried_reductions(program), long_sums(program), long_products(program)
         found = approximate, spellings, *sums, set(main_accesses(program))
         return Plan(
