@@ -22,6 +22,7 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="the first seed (default: 0)")
     parser.add_argument("--count", type=int, default=len(FAMILIES), help="how many seeds (default: one a family)")
     parser.add_argument("--family", default="", metavar="PATTERN", help="of those seeds, only these families")
+    parser.add_argument("--products", action="store_true", help="draw the products of language models instead")
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes most of a run")
     parser.add_argument("--compile-peers", action="store_true", help="only fill torch.compile's cache, for a later run")
     parser.add_argument("--small", action="store_true", help="only check values, at small extents")
@@ -29,10 +30,11 @@ def main() -> int:
     parser.add_argument("--worst", type=int, default=12, help="rows to repeat at the end (default: 12)")
     parser.add_argument("--chart", type=Path, default=Path("drawn.svg"), help="(default: drawn.svg)")
     arguments = parser.parse_args()
-    settings = Settings(arguments.device, arguments.small, not (arguments.eager or arguments.small))
+    compiles_peers = not (arguments.eager or arguments.small)
+    settings = Settings(arguments.device, arguments.small, compiles_peers, arguments.products)
     drawn = range(arguments.first, arguments.first + arguments.count)
-    if not (seeds := [seed for seed in drawn if re.search(arguments.family, family_of(seed))]):
-        parser.error(f"no seed draws such a family; they are {', '.join(FAMILIES)}")
+    if not (seeds := [seed for seed in drawn if re.search(arguments.family, family_of(seed, settings.families))]):
+        parser.error(f"no seed draws such a family; they are {', '.join(settings.families)}")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if arguments.compile_peers:
         for seed in seeds:

@@ -18,7 +18,7 @@ import tilewheel as tw
 import torch
 
 from benchmarks.drawn.draw import Draw, Job
-from benchmarks.drawn.families import FAMILIES
+from benchmarks.drawn.families import FAMILIES, PRODUCTS, Families
 
 CAP = 2.0
 """The most that a row counts for in the mean, so that a weak peer cannot hide slow rows."""
@@ -43,6 +43,11 @@ class Settings:
     device: str
     is_small: bool = False
     compiles_peers: bool = True
+    draws_products: bool = False
+
+    @property
+    def families(self) -> Families:
+        return PRODUCTS if self.draws_products else FAMILIES
 
 
 @dataclass
@@ -71,9 +76,9 @@ class Row:
         return f"{self.ratio:7.2f} {title}; ms: {times}"
 
 
-def family_of(seed: int) -> str:
+def family_of(seed: int, families: Families = FAMILIES) -> str:
     """Families take turns, so any run of seeds covers them evenly."""
-    return list(FAMILIES)[seed % len(FAMILIES)]
+    return list(families)[seed % len(families)]
 
 
 def prepare(seed: int, settings: Settings, row: Row) -> tuple[dict[str, Call], dict[str, Call]]:
@@ -83,7 +88,7 @@ def prepare(seed: int, settings: Settings, row: Row) -> tuple[dict[str, Call], d
         for variant in (0, 1):
             # The second draw is only for its kernel.
             draw = Draw(seed, settings.device, variant, settings.is_small or variant > 0)
-            job = FAMILIES[row.family](draw)
+            job = settings.families[row.family](draw)
             if variant == 0:
                 arguments, formula, row.notes = job.arguments, _edited(job, draw), ", ".join(draw.notes)
                 expected = formula(*map(_wider, arguments))
@@ -107,7 +112,7 @@ def _one_thread() -> Iterator[None]:
 
 def compile_peer(seed: int, settings: Settings) -> None:
     """PyTorch keeps it on disk. Our kernel does not run, so the seed still counts as unseen."""
-    job = FAMILIES[family_of(seed)](draw := Draw(seed, settings.device))
+    job = settings.families[family_of(seed, settings.families)](draw := Draw(seed, settings.device))
     if job.compiles:
         _compiled(_edited(job, draw), job.arguments)
 
@@ -124,7 +129,7 @@ def _compiled(formula: Callable[..., object], arguments: Sequence[Any]) -> dict[
 
 
 def measure(seed: int, settings: Settings, is_timed: bool = True) -> Row:
-    row = Row(seed, family_of(seed))
+    row = Row(seed, family_of(seed, settings.families))
     try:
         ours, peers = prepare(seed, settings, row)
     except (tw.Error, AssertionError, IndexError, ValueError, MemoryError, torch.OutOfMemoryError) as error:

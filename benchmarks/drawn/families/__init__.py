@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 
 from benchmarks.drawn.draw import Draw, Job
-from benchmarks.drawn.families import graphs, images, learning, science, signals
+from benchmarks.drawn.families import graphs, images, learning, products, science, signals
 
-FAMILIES: dict[str, Callable[[Draw], Job]] = {
-    name: function
-    for module in (learning, science, images, graphs, signals)
-    for name, function in vars(module).items()
-    if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
-}
+Families = dict[str, Callable[[Draw], Job]]
+
+
+def _families(*modules: ModuleType) -> Families:
+    return {
+        name: function
+        for module in modules
+        for name, function in vars(module).items()
+        if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
+    }
+
+
+FAMILIES = _families(learning, science, images, graphs, signals)
+PRODUCTS = _families(products)
