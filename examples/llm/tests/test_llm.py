@@ -13,7 +13,6 @@ import pytest
 import torch
 import transformers
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that merges two sorted lists, and explain it.",
@@ -26,29 +25,6 @@ sys.modules.update(torch=None, transformers=None, tilewheel=None)
 from tilewheel_llm.cli import main
 sys.exit(main())
 """
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", folder]
-    install += ["-C", "tilewheel.targets=cpu,cuda"] * torch.cuda.is_available()
-    subprocess.run([sys.executable, "-m", "pip", *install, Path(__file__).parents[1]], check=True)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def llm(site):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(site)
-        import tilewheel_llm
-
-        yield tilewheel_llm
-
-
-@pytest.fixture(scope="module")
-def smol(llm):
-    return llm.find_model(MODEL)
 
 
 def run_command(site, *arguments):
@@ -87,15 +63,6 @@ def test_the_command_streams_an_answer_without_pytorch(llm, site, smol):
     assert re.search(r"answer: 12 tokens, [\d.]+ tokens/s", done.stderr)
 
 
-def save_tiny_model(folder, dtype=torch.float32, **settings):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 301, "hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "head_dim": 64}
-    sizes |= {"num_attention_heads": 2, "max_position_embeddings": 640, "initializer_range": 0.2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | settings))
-    model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
-    return folder
-
-
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -109,12 +76,12 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
     ids=["f16-tied-grouped", "f32-llama3", "bf16-linear"],
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_A_GPU)])
-def test_other_llamas_in_several_files(llm, tmp_path, settings, device):
+def test_other_llamas_in_several_files(llm, save_tiny_model, tmp_path, settings, device):
     past_one_chunk = list(itertools.islice(itertools.cycle(range(3, 300, 7)), 530))
     assert_greedy(llm, save_tiny_model(tmp_path, **settings), [[5], past_one_chunk], 9, device)
 
 
-def test_the_context_limits_the_answer_and_the_prompt(llm, tmp_path):
+def test_the_context_limits_the_answer_and_the_prompt(llm, save_tiny_model, tmp_path):
     model = llm.Model(save_tiny_model(tmp_path))
     assert len(list(model.generate([1] * 637, 10**9))) == 3
     with pytest.raises(llm.ModelError, match="the prompt has 640 tokens"):
@@ -139,7 +106,7 @@ def edit_config(folder, **changes):
         (shutil.rmtree, "is not a folder"),
     ],
 )
-def test_a_bad_model_is_one_line_that_names_the_cause(site, tmp_path, damage, cause):
+def test_a_bad_model_is_one_line_that_names_the_cause(site, save_tiny_model, tmp_path, damage, cause):
     damage(folder := save_tiny_model(tmp_path / "model"))
     done = run_command(site, "Hello", "--model", folder)
     assert (done.returncode, done.stdout) == (1, "")
@@ -147,7 +114,7 @@ def test_a_bad_model_is_one_line_that_names_the_cause(site, tmp_path, damage, ca
     assert len(done.stderr.splitlines()) == 1
 
 
-def test_the_readme_swaps_a_kernel_into_transformers(llm, tmp_path, monkeypatch):
+def test_the_readme_swaps_a_kernel_into_transformers(llm, save_tiny_model, tmp_path, monkeypatch):
     folder, prompts = save_tiny_model(tmp_path), [list(range(40))]
     before = likeliest_next(folder, prompts)
     monkeypatch.delattr(transformers.models.llama.modeling_llama.LlamaRMSNorm, "forward")

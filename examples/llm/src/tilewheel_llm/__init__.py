@@ -2,6 +2,6 @@
 
 from tilewheel_llm.chat import Chat
 from tilewheel_llm.checkpoint import ModelError, find_model
-from tilewheel_llm.model import Model
+from tilewheel_llm.model import Decoder, Model
 
-__all__ = ["Chat", "Model", "ModelError", "find_model"]
+__all__ = ["Chat", "Decoder", "Model", "ModelError", "find_model"]

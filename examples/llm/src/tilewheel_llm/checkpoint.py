@@ -11,11 +11,14 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError, safe_open
 
 HEAD_SIZES = (64, 128)
 _DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+
+Stack = Mapping[str, tuple[int, ...]]
+"""Tensors by name and shape, to be joined along their first axis."""
 
 
 class ModelError(Exception):
@@ -59,6 +62,19 @@ class Config:
     is_tied: bool
     frequencies: NDArray[np.float32]
     end_tokens: frozenset[int]
+
+    @property
+    def group(self) -> int:
+        """The query heads that share each cached one."""
+        return self.heads // self.kv_heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
 
 
 def read_config(folder: Path) -> Config:
@@ -117,18 +133,18 @@ def _frequencies(raw: Mapping[str, Any], head_size: int) -> NDArray[np.float32]:
     return np.asarray(frequencies, np.float32)
 
 
-def read_weights(folder: Path, stacks: Sequence[Mapping[str, tuple[int, ...]]]) -> list[NDArray[Any]]:
-    """An array for each stack of tensors, given by name and shape, joined along their first axis.
+def read_weights(folder: Path, stacks: Sequence[Stack], dtype: DTypeLike | None = None) -> list[NDArray[Any]]:
+    """An array for each stack, in `dtype` or else as stored.
 
     The arrays follow each other in one allocation, which the system can back with large pages.
     """
     try:
-        return _read_weights(folder, stacks)
+        return _read_weights(folder, stacks, dtype)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot read the weights in {folder}: {error}") from error
 
 
-def _read_weights(folder: Path, stacks: Sequence[Mapping[str, tuple[int, ...]]]) -> list[NDArray[Any]]:
+def _read_weights(folder: Path, stacks: Sequence[Stack], wanted: DTypeLike | None) -> list[NDArray[Any]]:
     stored: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
     for path in sorted(folder.glob("model*.safetensors")):
         with safe_open(path, "numpy") as file:
@@ -141,7 +157,7 @@ def _read_weights(folder: Path, stacks: Sequence[Mapping[str, tuple[int, ...]]])
         if stored[name][1] not in _DTYPES or stored[name][2] != shape:
             raise ModelError(f"{name} is {stored[name][1]} {stored[name][2]}, and should be floats of shape {shape}")
     kinds = {stored[name][1] for name in shapes}
-    dtype = np.dtype(_DTYPES[kinds.pop() if len(kinds) == 1 else "F32"])
+    dtype = np.dtype(wanted or _DTYPES[kinds.pop() if len(kinds) == 1 else "F32"])
     arena = np.empty(sum(map(math.prod, shapes.values())) + 64, dtype)
     end, arrays = -arena.ctypes.data % 64 // dtype.itemsize, []
     for stack in stacks:

@@ -9,23 +9,35 @@ import time
 from collections.abc import Iterator, Sequence
 
 from tilewheel_llm.chat import Chat
-from tilewheel_llm.checkpoint import ModelError, find_model
-from tilewheel_llm.model import ARRAY_LIBRARIES, Model
+from tilewheel_llm.checkpoint import ModelError, find_model, read_config
+from tilewheel_llm.devices import DEVICES
+from tilewheel_llm.model import DTYPES, Model
+from tilewheel_llm.shapes import shapes_table
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("tilewheel-llm", description="Answers a prompt with a Llama-family model.")
-    parser.add_argument("prompt")
+    parser.add_argument("prompt", nargs="?")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder or a name on the hub (default: %(default)s)")
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
-    parser.add_argument("--device", default="cpu", type=str.lower, choices=list(ARRAY_LIBRARIES))
+    parser.add_argument("--device", default="cpu", type=str.lower, choices=list(DEVICES))
+    parser.add_argument("--simulate", action="store_true", help="run on the device's simulator")
+    parser.add_argument("--dtype", type=str.lower, choices=list(DTYPES), help="of products (default: the device's)")
+    parser.add_argument("--shapes", action="store_true", help="print the model's table of shapes for a build, and stop")
     args = parser.parse_args(argv)
+    if args.prompt is None and not args.shapes:
+        parser.error("give a prompt")
     if args.max_tokens < 1:
         parser.error("--max-tokens must be at least 1")
     try:
-        _answer(args.prompt, args.model, args.max_tokens, args.device)
+        folder = find_model(args.model)
+        if args.shapes:
+            print(shapes_table(read_config(folder)), end="")
+        else:
+            model = Model(folder, args.device, simulate=args.simulate, dtype=args.dtype)
+            _answer(model, Chat(folder), args.prompt, args.max_tokens)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
@@ -36,9 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _answer(text: str, name: str, max_tokens: int, device: str) -> None:
-    folder = find_model(name)
-    model, chat = Model(folder, device), Chat(folder)
+def _answer(model: Model, chat: Chat, text: str, max_tokens: int) -> None:
     prompt = chat.encode(text)
     times = [time.perf_counter()]
 

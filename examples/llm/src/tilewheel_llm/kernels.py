@@ -1,12 +1,15 @@
-"""Every tensor operation of a Llama. Activations are f32, and weights stay in the dtype W that they were stored in."""
+"""Every tensor operation of a Llama. Activations are f32, weights are W, and the cache is C.
+
+Each takes whole tensors, since a chip's own have no views.
+"""
 
 from tilewheel import (
     Dim, InOut, Out, bf16, cos, dims, exp, f16, f32, full, grid, i32, indices, inf, kernel, maximum, one_of, rsqrt,
     sin, tiles, where, zeros,
 )  # fmt: skip
 
-W = one_of(bf16, f16, f32)
-M, N, K, V, H, G, Context = dims("M N K V H G Context")
+W, C = one_of(bf16, f16, f32), one_of(bf16, f32)
+M, N, K, V, H, R, Context = dims("M N K V H R Context")
 D = Dim("D", one_of=(64, 128))
 
 
@@ -23,31 +26,33 @@ def rms_norm(x: f32[M, N], weight: W[N], out: Out[f32[M, N]], eps: f32):
         out[m, :] = row * rsqrt((row * row).sum(N) / N + eps) * weight[:]
 
 
-def project(x, weight, m, n):
+def project(x, weight, m, n, narrow):
+    """A `narrow` product rounds x to the weights' dtype, which is what matrix engines take."""
+    dtype = W if narrow else f32
     acc = zeros(m, n)
     for k in tiles(K):
-        acc += x[m, k] @ weight[n, k].to(f32)
+        acc += x[m, k].to(dtype) @ weight[n, k].to(dtype)
     return acc
 
 
 @kernel
-def linear(x: f32[M, K], weight: W[N, K], out: Out[f32[M, N]]):
+def linear(x: f32[M, K], weight: W[N, K], out: Out[f32[M, N]], narrow: bool = False):
     for m, n in grid(tiles(M), tiles(N)):
-        out[m, n] = project(x, weight, m, n)
+        out[m, n] = project(x, weight, m, n, narrow)
 
 
 @kernel
-def add_linear(x: f32[M, K], weight: W[N, K], residual: InOut[f32[M, N]]):
+def add_linear(x: f32[M, K], weight: W[N, K], residual: InOut[f32[M, N]], narrow: bool = False):
     for m, n in grid(tiles(M), tiles(N)):
-        update = project(x, weight, m, n)
+        update = project(x, weight, m, n, narrow)
         residual[m, n] += update
 
 
 @kernel
-def swiglu(x: f32[M, K], gate: W[N, K], up: W[N, K], out: Out[f32[M, N]]):
+def swiglu(x: f32[M, K], gate: W[N, K], up: W[N, K], out: Out[f32[M, N]], narrow: bool = False):
     for m, n in grid(tiles(M), tiles(N)):
-        g = project(x, gate, m, n)
-        out[m, n] = g / (1 + exp(-g)) * project(x, up, m, n)
+        g = project(x, gate, m, n, narrow)
+        out[m, n] = g / (1 + exp(-g)) * project(x, up, m, n, narrow)
 
 
 def rotated(first, second, cosine, sine):
@@ -56,46 +61,47 @@ def rotated(first, second, cosine, sine):
 
 @kernel
 def rope(
-    q: f32[M, H, G, D],
-    k: f32[M, H, D],
-    v: f32[M, H, D],
+    qkv: f32[M, N],
     frequencies: f32[D // 2],
     position: i32[1],
-    queries: Out[f32[H, M * G, D]],
-    keys: Out[f32[H, Context, D]],
-    values: Out[f32[H, Context, D]],
+    queries: Out[C[H, R, D]],
+    keys: Out[C[H, Context, D]],
+    values: Out[C[H, Context, D]],
 ):
     """Rotates q and k, and puts k and v in the cache from `position` on. G query heads share each of H."""
+    G = R // M
     for m in grid(tiles(M)):
         at, low = position[0] + m, indices(D // 2)
         high = low + D // 2
         angle = at.to(f32) * frequencies[:]
         turn = cos(angle), sin(angle)
         for h in range(H):
-            keys[h, at, low], keys[h, at, high] = rotated(k[m, h, low], k[m, h, high], *turn)
-            values[h, at, :] = v[m, h, :]
+            k, v = (G * H + h) * D, ((G + 1) * H + h) * D
+            keys[h, at, low], keys[h, at, high] = rotated(qkv[m, k + low], qkv[m, k + high], *turn)
+            values[h, at, :] = qkv[m, v + indices(D)]
             for g in range(G):
-                row = m * G + g
-                queries[h, row, low], queries[h, row, high] = rotated(q[m, h, g, low], q[m, h, g, high], *turn)
+                row, q = m * G + g, (h * G + g) * D
+                queries[h, row, low], queries[h, row, high] = rotated(qkv[m, q + low], qkv[m, q + high], *turn)
 
 
 @kernel
 def attention(
-    queries: f32[H, M * G, D],
-    keys: f32[H, Context, D],
-    values: f32[H, Context, D],
+    queries: C[H, R, D],
+    keys: C[H, Context, D],
+    values: C[H, Context, D],
     position: i32[1],
-    out: Out[f32[M, H, G, D]],
+    out: Out[f32[M, N]],
 ):
     """Causal attention over the cache. The G heads of a group are rows of one tile, so they share each read."""
-    for h, r in grid(range(H), tiles(M * G)):
+    G = R // M
+    for h, r in grid(range(H), tiles(R)):
         peak, total, acc = full(f32.min, r), zeros(r), zeros(r, D)
         for n in tiles(position[0] + (r.stop - 1) // G + 1):
             scores = where(n <= position[0] + r // G, queries[h, r, :] @ keys[h, n, :] * D**-0.5, -inf)
             new_peak = maximum(peak, scores.max(n))
             weights, fade = exp(scores - new_peak), exp(peak - new_peak)
-            peak, total, acc = new_peak, total * fade + weights.sum(n), acc * fade + weights @ values[h, n, :]
-        out[r // G, h, r % G, :] = acc / total
+            peak, total, acc = new_peak, total * fade + weights.sum(n), acc * fade + weights.to(C) @ values[h, n, :]
+        out[r // G, (h * G + r % G) * D + indices(D)] = acc / total
 
 
 @kernel

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import importlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
-from tilewheel_llm import kernels
+from tilewheel_llm import shapes
 from tilewheel_llm.checkpoint import Config, ModelError, read_config, read_weights
+from tilewheel_llm.devices import Tensor, open_device
 
-ARRAY_LIBRARIES = {"cpu": "numpy", "cuda": "cupy"}
-"""By device. They only hold memory: all arithmetic is in the kernels."""
+DTYPES: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16}
 PREFILL_CHUNK = 512
-
-Array = Any
 
 
 class Layer(NamedTuple):
-    attention_norm: Array
-    qkv: Array
-    output: Array
-    mlp_norm: Array
-    gate: Array
-    up: Array
-    down: Array
+    attention_norm: Tensor
+    qkv: Tensor
+    output: Tensor
+    mlp_norm: Tensor
+    gate: Tensor
+    up: Tensor
+    down: Tensor
 
 
 def _layer_stacks(config: Config, number: int) -> list[dict[str, tuple[int, ...]]]:
-    width, q, kv = config.width, config.heads * config.head_size, config.kv_heads * config.head_size
+    width, q, kv = config.width, config.query_width, config.kv_heads * config.head_size
     stacks: list[dict[str, tuple[int, ...]]] = [
         {"input_layernorm": (width,)},
         {"self_attn.q_proj": (q, width), "self_attn.k_proj": (kv, width), "self_attn.v_proj": (kv, width)},
@@ -44,103 +44,121 @@ def _layer_stacks(config: Config, number: int) -> list[dict[str, tuple[int, ...]
 
 
 class Model:
-    def __init__(self, folder: Path, device: str = "cpu") -> None:
-        try:
-            self.arrays = importlib.import_module(ARRAY_LIBRARIES[device])
-        except ImportError as error:
-            raise ModelError(f"the device {device} needs {ARRAY_LIBRARIES[device]}: {error}") from error
-        self.device = device
+    """With `dtype="bf16"`, so are the weights, the cache and the sides of each product. The default is the device's."""
+
+    def __init__(self, folder: Path, device: str = "cpu", *, simulate: bool = False, dtype: str | None = None) -> None:
         self.config = config = read_config(folder)
+        self.device = open_device(device, simulate)
+        self.dtype = dtype or self.device.dtype
+        if self.dtype not in DTYPES:
+            raise ModelError(f"the dtype is {dtype!r}, and must be {' or '.join(DTYPES)}")
+        self.is_narrow = self.dtype != "f32"
         tables = ["model.embed_tokens.weight"] + ["lm_head.weight"] * (not config.is_tied)
         stacks: list[dict[str, tuple[int, ...]]] = [{name: (config.vocabulary, config.width)} for name in tables]
         stacks += [{"model.norm.weight": (config.width,)}]
         stacks += [stack for number in range(config.layers) for stack in _layer_stacks(config, number)]
-        weights = map(self.arrays.asarray, read_weights(folder, stacks))
+        weights = map(self.device.upload, read_weights(folder, stacks, DTYPES[self.dtype] if self.is_narrow else None))
         self.embedding = next(weights)
         self.head = self.embedding if config.is_tied else next(weights)
         self.final_norm = next(weights)
         self.layers = [Layer(*(next(weights) for _ in Layer._fields)) for _ in range(config.layers)]
-        self.frequencies = self.arrays.asarray(config.frequencies)
+        self.frequencies = self.device.upload(config.frequencies)
 
     def generate(self, prompt: Sequence[int], max_tokens: int) -> Iterator[int]:
         """The likeliest token after `prompt`, again and again, until `max_tokens` or the end of the context."""
         config = self.config
         if not 0 < len(prompt) < config.context:
             raise ModelError(f"the prompt has {len(prompt)} tokens, and the model takes 1 to {config.context - 1}")
-        if not 0 <= min(prompt) <= max(prompt) < config.vocabulary:
-            raise ModelError(f"the prompt has a token outside the model's {config.vocabulary}")
         count = min(max_tokens, config.context - len(prompt))
         if count <= 0:
             return
-        state = _State(self, len(prompt) + count)
-        for start in range(0, len(prompt), PREFILL_CHUNK):
-            _Pass(self, state, self.arrays.asarray(prompt[start : start + PREFILL_CHUNK], np.int32)).run()
-        yield int(state.token[0])
-        decoding = _Pass(self, state, state.token)
-        step = _recorded(self.arrays.cuda, decoding.run) if self.device == "cuda" else decoding.run
+        decoder = Decoder(self, len(prompt) + count)
+        decoder.feed(prompt)
+        yield decoder.token()
         for _ in range(count - 1):
-            step()
-            yield int(state.token[0])
+            decoder.step()
+            yield decoder.token()
 
 
-def _recorded(cuda: Any, run: Callable[[], None]) -> Callable[[], None]:
-    """`run` as a CUDA graph, since launching a step's kernels one by one takes longer than running them."""
-    with cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
-        try:
-            run()
-        finally:
-            graph = stream.end_capture()
-    launch: Callable[[], None] = graph.launch
-    return launch
+class Decoder:
+    """One sequence of up to `length` tokens. It all lies on the device, so a pass never waits for the host."""
 
+    def __init__(self, model: Model, length: int) -> None:
+        self.model, self._room = model, length
+        config, device = model.config, model.device
+        context = shapes.context_bucket(config, length) if device.has_fixed_shapes else length
+        shape, dtype = (config.kv_heads, context, config.head_size), DTYPES[model.dtype]
+        self._cache = [(device.empty(shape, dtype), device.empty(shape, dtype)) for _ in model.layers]
+        self._position, self._token = (device.upload(np.zeros(1, np.int32)) for _ in range(2))
+        self._last, self._last_normed = (device.empty((1, config.width), np.float32) for _ in range(2))
+        self._logits = device.empty((1, config.vocabulary), np.float32)
+        self._spare = context - length
 
-class _State:
-    """What lasts from one pass to the next. It all lies on the device, so a pass never waits for the host."""
+    def feed(self, tokens: Sequence[int]) -> None:
+        """Extends the sequence by `tokens`."""
+        config, device = self.model.config, self.model.device
+        if not all(0 <= token < config.vocabulary for token in tokens):
+            raise ModelError(f"the prompt has a token outside the model's {config.vocabulary}")
+        start = 0
+        while start < len(tokens):
+            rows = min(len(tokens) - start, PREFILL_CHUNK)
+            if device.has_fixed_shapes:
+                rows = shapes.row_bucket(rows, self._room + self._spare)
+            chunk = tokens[start : start + rows]
+            self._take(len(chunk))
+            # The padding lands in the cache after the tokens, where nothing attends before it is overwritten.
+            padded = device.upload(np.pad(np.array(chunk, np.int32), (0, rows - len(chunk))))
+            self._run(padded, _Activations(self.model, rows), len(chunk))
+            start += rows
 
-    def __init__(self, model: Model, context: int) -> None:
-        config, arrays = model.config, model.arrays
-        cache = arrays.empty((config.layers, 2, config.kv_heads, context, config.head_size), np.float32)
-        self.cache = [(layer[0], layer[1]) for layer in cache]
-        self.position, self.token = arrays.zeros(1, np.int32), arrays.zeros(1, np.int32)
-        self.logits = arrays.empty((1, config.vocabulary), np.float32)
+    def step(self) -> None:
+        """Extends the sequence by `token()`."""
+        self._take(1)
+        self._decode()
 
+    def token(self) -> int:
+        """The likeliest to follow."""
+        return int(self.model.device.download(self._token)[0])
 
-class _Pass:
-    """The activations for running some tokens through the model."""
+    def logits(self) -> NDArray[np.float32]:
+        return np.array(self.model.device.download(self._logits)[0])
 
-    def __init__(self, model: Model, state: _State, tokens: Array) -> None:
-        self.model, self.state, self.tokens = model, state, tokens
-        config, count = model.config, len(tokens)
-        heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
+    def _take(self, count: int) -> None:
+        if count > self._room:
+            raise ModelError(f"the decoder has room for {self._room} more tokens, not {count}")
+        self._room -= count
 
-        def empty(*shape: int) -> Array:
-            return model.arrays.empty(shape, np.float32)
+    @functools.cached_property
+    def _decode(self) -> Callable[[], None]:
+        # A recording holds only addresses, so the tensors are kept here.
+        self._decoding = _Activations(self.model, 1)
+        return self.model.device.recorded(functools.partial(self._run, self._token, self._decoding, 1))
 
-        self.x, self.normed, self.hidden = (
-            empty(count, width) for width in (config.width, config.width, config.hidden)
-        )
-        self.qkv = empty(count, (heads + 2 * kv_heads) * size)
-        by_head = self.qkv.reshape(count, -1, size)
-        self.q = by_head[:, :heads].reshape(count, kv_heads, -1, size)
-        self.k, self.v = by_head[:, heads : heads + kv_heads], by_head[:, heads + kv_heads :]
-        self.queries = empty(kv_heads, count * heads // kv_heads, size)
-        self.attended = empty(*self.q.shape)
-        self.joined = self.attended.reshape(count, -1)
-
-    def run(self) -> None:
-        """Extends the cache by the tokens, and leaves the token that follows them in `state.token`."""
-        model, state, x, normed, eps = self.model, self.state, self.x, self.normed, self.model.config.eps
-        kernels.embed(self.tokens, model.embedding, x)
-        for layer, (keys, values) in zip(model.layers, state.cache, strict=True):
+    def _run(self, tokens: Tensor, own: _Activations, count: int) -> None:
+        """A pass over `tokens`, of which the first `count` are real."""
+        model, kernels, config = self.model, self.model.device.kernels, self.model.config
+        x, normed, eps, narrow = own.x, own.normed, config.eps, model.is_narrow
+        kernels.embed(tokens, model.embedding, x)
+        for layer, (keys, values) in zip(model.layers, self._cache, strict=True):
             kernels.rms_norm(x, layer.attention_norm, normed, eps)
-            kernels.linear(normed, layer.qkv, self.qkv)
-            kernels.rope(self.q, self.k, self.v, model.frequencies, state.position, self.queries, keys, values)
-            kernels.attention(self.queries, keys, values, state.position, self.attended)
-            kernels.add_linear(self.joined, layer.output, x)
+            kernels.linear(normed, layer.qkv, own.qkv, narrow)
+            kernels.rope(own.qkv, model.frequencies, self._position, own.queries, keys, values)
+            kernels.attention(own.queries, keys, values, self._position, own.attended)
+            kernels.add_linear(own.attended, layer.output, x, narrow)
             kernels.rms_norm(x, layer.mlp_norm, normed, eps)
-            kernels.swiglu(normed, layer.gate, layer.up, self.hidden)
-            kernels.add_linear(self.hidden, layer.down, x)
-        kernels.rms_norm(x[-1:], model.final_norm, normed[-1:], eps)
-        kernels.linear(normed[-1:], model.head, state.logits)
-        kernels.argmax(state.logits, state.token, state.position, len(self.tokens))
+            kernels.swiglu(normed, layer.gate, layer.up, own.hidden, narrow)
+            kernels.add_linear(own.hidden, layer.down, x, narrow)
+        if own.rows > 1:
+            x = kernels.embed(model.device.upload(np.array([count - 1], np.int32)), x, self._last)
+        kernels.rms_norm(x, model.final_norm, self._last_normed, eps)
+        kernels.linear(self._last_normed, model.head, self._logits, narrow)
+        kernels.argmax(self._logits, self._token, self._position, count)
+
+
+class _Activations:
+    def __init__(self, model: Model, rows: int) -> None:
+        config, empty = model.config, model.device.empty
+        widths = config.width, config.width, config.qkv_width, config.query_width, config.hidden
+        self.rows = rows
+        self.x, self.normed, self.qkv, self.attended, self.hidden = (empty((rows, each), np.float32) for each in widths)
+        self.queries = empty((config.kv_heads, rows * config.group, config.head_size), DTYPES[model.dtype])

@@ -1,0 +1,67 @@
+"""The one kernel file on each chip's simulator, against the CPU."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tilewheel.checking.case import TOLERANCES
+
+PROJECT = Path(__file__).parents[1]
+PROMPT, STEPS = [7, 290, 41, 3, 155, 41, 208, 12, 99, 5, 263], [17, 230, 64, 1]
+
+
+def all_logits(model):
+    """After a prefill, and after each decoding step. The steps are given, so that a near tie changes nothing."""
+    from tilewheel_llm import Decoder
+
+    decoder, found = Decoder(model, len(PROMPT) + len(STEPS)), []
+    for tokens in (PROMPT, *([each] for each in STEPS)):
+        decoder.feed(tokens)
+        found.append(decoder.logits())
+        assert decoder.token() == found[-1].argmax()
+    return np.stack(found)
+
+
+def assert_gives_the_cpus_logits(llm, folder, device):
+    model = llm.Model(folder, device, simulate=True)
+    expected, tolerance = all_logits(llm.Model(folder, dtype=model.dtype)), TOLERANCES[model.dtype]
+    np.testing.assert_allclose(all_logits(model), expected, tolerance, tolerance * np.abs(expected).mean())
+
+
+@pytest.fixture(scope="module")
+def tiny(save_tiny_model, tmp_path_factory):
+    """Three query heads share one, as in SmolLM2."""
+    heads = {"num_attention_heads": 3, "num_key_value_heads": 1}
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"), torch.bfloat16, initializer_range=0.1, **heads)
+
+
+@pytest.fixture(scope="module")
+def one_real_layer(smol, tmp_path_factory):
+    folder = shutil.copytree(smol.resolve(), tmp_path_factory.mktemp("smol") / "model", copy_function=_link)
+    config = json.loads((smol / "config.json").read_text())
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    return folder
+
+
+def _link(source, destination):
+    Path(destination).symlink_to(source)
+
+
+@pytest.mark.parametrize("device", ["msl", "dm"])
+def test_two_layers_give_the_cpus_logits(llm, tiny, device):
+    assert_gives_the_cpus_logits(llm, tiny, device)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["msl", "dm"])
+def test_a_layer_of_smollm2_gives_the_cpus_logits(llm, one_real_layer, device):
+    assert_gives_the_cpus_logits(llm, one_real_layer, device)
+
+
+def test_the_project_lists_the_shapes_of_its_default_model(llm, smol):
+    table = llm.shapes.shapes_table(llm.checkpoint.read_config(smol))
+    assert table in (PROJECT / "pyproject.toml").read_text()
