@@ -20,10 +20,6 @@ INLINE bool is_inside(const tw_cpu_line* line, int64_t place) {
 
 INLINE run inside_of(const tw_cpu_line* line) {
   run r = {0, line->inside ? line->count : 0, line->data, line->step * line->stride * line->bytes};
-  if (line->step == 1 && !line->repeats && line->first > -line->count && line->first < line->extent) {
-    if (line->first < 0 && r.end) r.begin = -line->first;
-    if (line->extent - line->first < r.end) r.end = line->extent - line->first;
-  }
   while (r.begin < r.end && !is_inside(line, r.begin)) ++r.begin;
   while (r.begin < r.end && !is_inside(line, r.end - 1)) --r.end;
   if (r.begin < r.end) {
