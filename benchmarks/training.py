@@ -9,6 +9,7 @@ import argparse
 import functools
 import gc
 import importlib
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -76,28 +77,36 @@ def _compiled_by_parts(model: Any, tokens: torch.Tensor) -> Callable[[], Any]:
     return lambda: head(model.model(input_ids=tokens, use_cache=False).last_hidden_state)
 
 
-def measure(step: Callable[[], float], device: str) -> tuple[float, float, float]:
-    """After a first step: the median seconds of five, the loss of the last, and on a GPU the most GiB in use."""
-    times = []
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    for _ in range(5):
-        start, loss = time.perf_counter(), step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times), loss, torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else 0
+def timed(step: Callable[[], float]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def on_cpu() -> dict[str, float]:
+    """The seconds of each one's best step of three. They take turns, since a shared host changes its pace."""
+    steps = {who: make_step(who, "cpu") for who in (OURS, *PEERS["cpu"])}
+    print("First losses:", ", ".join(f"{who} {step():.4f}" for who, step in steps.items()))
+    turns = [{who: timed(step) for who, step in steps.items()} for _ in range(3)]
+    return {who: min(turn[who] for turn in turns) for who in steps}
+
+
+def on_gpu(who: str) -> float:
+    """The seconds of the median step of five."""
+    gc.collect()
+    loss = (step := make_step(who, "cuda"))()
+    torch.cuda.reset_peak_memory_stats()
+    seconds = statistics.median(timed(step) for _ in range(5))
+    print(f"{who}: first loss {loss:.4f}, {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB", flush=True)
+    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=("cpu", "cuda"))
-    device, rates = parser.parse_args().device, {}
-    for who in (OURS, *PEERS[device]):
-        (step := make_step(who, device))()
-        seconds, loss, memory = measure(step, device)
-        rates[who] = TOKENS[device][0] * TOKENS[device][1] / seconds
-        print(f"{who}: {seconds * 1e3:.0f} ms, loss {loss:.3f}" + f", {memory:.1f} GiB" * bool(memory), flush=True)
-        del step
-        gc.collect()
+    device = parser.parse_args().device
+    times = on_cpu() if device == "cpu" else {who: on_gpu(who) for who in (OURS, *PEERS[device])}
+    rates = {who: math.prod(TOKENS[device]) / seconds for who, seconds in times.items()}
     print(Result("training step", "tokens/s", rates, TARGETS[device]))
 
 

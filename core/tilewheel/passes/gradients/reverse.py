@@ -15,6 +15,9 @@ from tilewheel.passes.gradients.derivatives import PARTIALS
 from tilewheel.passes.gradients.draft import RECALL, Add, Stepped, add_to, defined, read, refuse, without
 from tilewheel.passes.gradients.tapes import Tapes
 
+_MOST_DEPTH = 3
+"""How deep a sum is taken apart."""
+
 
 def is_ordered(loop: Loop, active: Active, overwritten: Collection[Memory]) -> bool:
     """If not, its carries only add up, so every step has the same gradient and they can be taken in any order."""
@@ -73,10 +76,20 @@ class Reverser:
             varying = [new.reduce("sum", new.broadcast(self.product(varying[0], varying[1:]), over), *over)]
             total = self.product(gradient, [*varying, *(f for f in factors if set(over).isdisjoint(f.axes))], is_masked)
         else:
-            total = new.reduce("sum", new.broadcast(self.product(gradient, varying, is_masked), over), *over)
+            total = self.summed(self.product(gradient, varying, is_masked), over)
             total = self.product(total, [each for each in factors if each not in varying], is_masked)
         total = new.cast(total, dtype)
         self.adjoints[value] = new.value(self.adjoints[value] + total) if value in self.adjoints else total
+
+    def summed(self, value: Value, over: tuple[Axis, ...], depth: int = _MOST_DEPTH) -> Value:
+        """A factor that is itself made of a sum stays outside, so that both sums share a pass over the row."""
+        new = self.new
+        if over and isinstance(value, ir.Map) and _waits(value, over, depth):
+            if value.op == "add":
+                return new.map("add", *(self.summed(arg, over, depth - 1) for arg in value.args))
+            factor, rest = sorted(value.args, key=lambda arg: not set(over).isdisjoint(arg.axes))
+            return new.value(factor * self.summed(rest, over, depth - 1))
+        return new.reduce("sum", new.broadcast(value, over), *over)
 
     def product(self, first: Value, factors: Sequence[Value], is_masked: bool = False) -> Value:
         """Small tiles are multiplied first. With `is_masked`, a zero in `first` wins over anything."""
@@ -252,6 +265,20 @@ def _factors(term: Term) -> Iterator[Term]:
             yield from _factors(arg)
     elif not (isinstance(term, ir.Number) and term == 1):
         yield term
+
+
+def _waits(value: Value, over: tuple[Axis, ...], depth: int) -> bool:
+    """Whether one of its terms has a factor that needs a sum over these axes."""
+    if not (depth and isinstance(value, ir.Map) and value.op in ("add", "mul")):
+        return False
+    if value.op == "add":
+        return any(_waits(arg, over, depth - 1) for arg in value.args)
+    pending = [arg for arg in value.args if set(over).isdisjoint(arg.axes)]
+    for each in pending if len(pending) == 1 else ():
+        pending += [arg for arg in each.args if arg not in pending] if isinstance(each, ir.Map) else []
+        if isinstance(each, ir.Reduce) and each.over == over:
+            return True
+    return False
 
 
 def _is_plain_number(factor: Value) -> bool:

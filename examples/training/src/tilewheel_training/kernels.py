@@ -1,4 +1,4 @@
-"""What a Llama does besides its plain matrix products, and AdamW. Every backward kernel is derived."""
+"""A Llama's layers and loss, and AdamW. Every backward kernel is derived."""
 
 # pyright: reportInvalidTypeForm=false
 from tilewheel import (
@@ -35,6 +35,19 @@ def swiglu(gate: T[Rows], up: T[Rows], out: Out[T[Rows]]):
         out[n] = gate[n] * sigmoid(gate[n]) * up[n]
 
 
+def product(x, weight, m, v):
+    acc = zeros(m, v)
+    for n in tiles(N):
+        acc += x[m, n] @ weight[v, n]
+    return acc
+
+
+@kernel(grad=True)
+def linear(x: f32[Rows, N], weight: f32[V, N], out: Out[f32[Rows, V]]):
+    for m, v in grid(tiles(Rows), tiles(V)):
+        out[m, v] = product(x, weight, m, v)
+
+
 def softmax_step(scores, n, peak, total):
     """Gives the new maximum and sum, this tile's weights, and the factor by which earlier ones fade."""
     higher = maximum(peak, scores.max(n))
@@ -64,9 +77,7 @@ def linear_cross_entropy(x: T[Rows, N], weight: T[V, N], labels: i64[Rows], loss
         label = labels[m].to(i32)
         peak, total, picked = full(f32.min, m), zeros(m), zeros(m)
         for v in tiles(V):
-            logits = zeros(m, v)
-            for n in tiles(N):
-                logits += x[m, n] @ weight[v, n]
+            logits = product(x, weight, m, v)
             peak, total, _, _ = softmax_step(logits, v, peak, total)
             picked += where(v == label, logits, 0).sum(v)
         loss[m] = where(label >= 0, peak + log(total) - picked, 0)

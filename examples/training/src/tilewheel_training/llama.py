@@ -28,7 +28,8 @@ def patch(model: Any) -> Any:
         found = f"heads of {attention.head_dim} and {attention.config.hidden_act}"
         raise ValueError(f"the kernels are built for heads of 64 or 128 and silu, and this model has {found}")
     tilewheel_torch.register(kernels)
-    forwards = {LlamaRMSNorm: _norm, LlamaMLP: _mlp, LlamaAttention: _attention, LlamaForCausalLM: _causal_lm}
+    forwards: dict[type, Any] = {LlamaRMSNorm: _norm, LlamaMLP: _mlp, LlamaAttention: _attention, LlamaForCausalLM: _causal_lm}
+    forwards[torch.nn.Linear] = _linear
     for module in model.modules():
         if forward := forwards.get(type(module)):
             module.forward = MethodType(forward, module)
@@ -39,12 +40,19 @@ def _norm(self: Any, hidden_states: torch.Tensor) -> Any:
     return kernels.rms_norm(hidden_states, self.weight, eps=self.variance_epsilon)
 
 
+def _linear(self: Any, x: torch.Tensor) -> Any:
+    """Only for f32 on the CPU. A GPU's own library is as fast."""
+    is_ours = x.is_cpu and x.dtype == torch.float32 and self.bias is None and not torch.is_autocast_enabled("cpu")
+    return kernels.linear(x, self.weight) if is_ours else torch.nn.Linear.forward(self, x)
+
+
 def _mlp(self: Any, x: torch.Tensor) -> Any:
     def down(gate: torch.Tensor, up: torch.Tensor) -> Any:
         return self.down_proj(kernels.swiglu(gate, up))
 
-    # The backward pass works out swiglu again, which spares a sixth of the memory. It stops short of the product.
-    return checkpoint(down, self.gate_proj(x), self.up_proj(x), use_reentrant=False)
+    gate, up = self.gate_proj(x), self.up_proj(x)
+    # On a GPU the backward pass works out swiglu again, which spares a seventh of the memory.
+    return down(gate, up) if x.is_cpu else checkpoint(down, gate, up, use_reentrant=False)
 
 
 def _attention(self: Any, hidden_states: torch.Tensor, position_embeddings: Any, **others: Any) -> Any:
