@@ -105,9 +105,9 @@ class Rows:
         return self.by_hand("attention", given, lambda out: (*given, out, peak + total.log()))
 
     def attention(self) -> Contestants:
-        def peer(*given: torch.Tensor) -> torch.Tensor:
+        def peer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
             with sdpa_kernel(self.pick(SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION)):
-                return functional.scaled_dot_product_attention(*given, is_causal=True)  # type: ignore[arg-type]
+                return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
         return self.both_ways({OURS: self.ours("attention"), self.pick("PyTorch", "cuDNN"): peer}, self.heads())
 

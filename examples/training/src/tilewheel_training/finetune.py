@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 from matplotlib.figure import Figure
-from tqdm import trange
+from tqdm import trange  # type: ignore[import-untyped, unused-ignore]
 
 from tilewheel_training import AdamW, patch
 

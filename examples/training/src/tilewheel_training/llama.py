@@ -28,7 +28,12 @@ def patch(model: Any) -> Any:
         found = f"heads of {attention.head_dim} and {attention.config.hidden_act}"
         raise ValueError(f"the kernels are built for heads of 64 or 128 and silu, and this model has {found}")
     tilewheel_torch.register(kernels)
-    forwards: dict[type, Any] = {LlamaRMSNorm: _norm, LlamaMLP: _mlp, LlamaAttention: _attention, LlamaForCausalLM: _causal_lm}
+    forwards: dict[type, Any] = {
+        LlamaRMSNorm: _norm,
+        LlamaMLP: _mlp,
+        LlamaAttention: _attention,
+        LlamaForCausalLM: _causal_lm,
+    }
     forwards[torch.nn.Linear] = _linear
     for module in model.modules():
         if forward := forwards.get(type(module)):

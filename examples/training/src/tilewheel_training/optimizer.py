@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,11 +30,11 @@ class AdamW(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 for weight in (each for each in group["params"] if each.grad is not None):
-                    self._update(weight, group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+                    self._update(weight, group["lr"], group["betas"], group["eps"], group["weight_decay"])
         return loss
 
-    def _update(self, weight: torch.Tensor, lr: float, beta1: float, beta2: float, eps: float, decay: float) -> None:
-        state = self.state[weight]
+    def _update(self, weight: torch.Tensor, lr: float, betas: Sequence[float], eps: float, decay: float) -> None:
+        state, (beta1, beta2) = self.state[weight], betas
         if not state:
             state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
         step = state["step"] = int(state["step"]) + 1
