@@ -102,7 +102,8 @@ def losses_of(site, out, *arguments, ranks=1):
     return json.loads((out / "losses.json").read_text())
 
 
-def test_two_ranks_follow_the_plain_model(training, site, tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_the_command_follows_the_plain_model(training, site, tmp_path, ranks):
     tokenizer = transformers.AutoTokenizer.from_pretrained(f"{MODEL}-Instruct")
     for part in (tokenizer, tiny(vocab_size=len(tokenizer))):
         part.save_pretrained(tmp_path / "model")
@@ -110,7 +111,7 @@ def test_two_ranks_follow_the_plain_model(training, site, tmp_path):
     main = importlib.import_module("tilewheel_training.finetune").main
     assert main([str(TEXT), "--out", str(tmp_path / "plain"), "--plain", *arguments]) == 0
     expected = json.loads((tmp_path / "plain/losses.json").read_text())
-    assert losses_of(site, tmp_path / "ours", *arguments, ranks=2) == pytest.approx(expected, abs=1e-3)
+    assert losses_of(site, tmp_path / "ours", *arguments, ranks=ranks) == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.full
