@@ -15,7 +15,7 @@ from typing import Any, cast, overload
 from tilewheel import interpreter, pickling
 from tilewheel.analysis import assigned_operands, has_unordered_sums, in_place_pairs
 from tilewheel.backend import LaunchedArtifact, NativeArtifact, Options, PrintedKernel, Target
-from tilewheel.backend.discovery import Backend, backends, find_backend, find_target
+from tilewheel.backend.discovery import Backend, backend_for_device, find_backend, find_target
 from tilewheel.call import runtime
 from tilewheel.call.description import describe_extras, describe_signature, describe_steps, native_build, typed_variant
 from tilewheel.call.runtime.checker import Call
@@ -288,7 +288,7 @@ def printed_kernels(
 
 
 def compile_for_arguments(traces: Traces) -> runtime.Kernel:
-    """Calls go to the backend that has the name of their DLPack device type, at an architecture that runs there."""
+    """Calls go to the backend for their DLPack device type, at an architecture that runs there."""
 
     @functools.cache
     def route(name: str, arch: str | None) -> Compiled:
@@ -296,11 +296,11 @@ def compile_for_arguments(traces: Traces) -> runtime.Kernel:
         return Compiled(traces, backend, backend.target(arch), {})
 
     def routes(device: Device | None) -> Iterator[Route]:
-        if device is not None and (name := DEVICE_NAMES.get(device[0], "")) in installed:
+        if device is not None and (name := serving(DEVICE_NAMES.get(device[0], ""))):
             yield (default := route(name, None))
             yield from (route(name, arch) for arch in reversed(default.target.archs) if arch != default.target.arch)
 
-    installed = backends()
+    serving = functools.cache(backend_for_device)
     return _as_callable(traces, compile_for_arguments, routes, kernel_type())
 
 

@@ -13,6 +13,7 @@ from tilewheel.backend.contract import (
     Simulator,
     Source,
     Target,
+    Template,
 )
 from tilewheel.backend.hooks import hookimpl
 from tilewheel.backend.options import check_options
@@ -33,6 +34,7 @@ __all__ = [
     "Simulator",
     "Source",
     "Target",
+    "Template",
     "check_options",
     "hookimpl",
 ]

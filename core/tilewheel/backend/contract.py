@@ -56,6 +56,9 @@ class Target:
     plain_adds: int | None = None
     """If it makes some `+=` straight to their cells, the most that a cell takes. The core spreads more over copies."""
 
+    device: str | None = None
+    """DLPack's name for the device whose arrays pick this target in a plain call, if that is not the backend's name."""
+
     def __str__(self) -> str:
         return f"{self.backend}:{self.arch}"
 
@@ -77,6 +80,17 @@ class PrintedKernel:
     """A file name, with its suffix."""
     role: str
     source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    """What `tilewheel init` adds to a package for a target. In the texts, `$package` is the package's name."""
+
+    dependencies: tuple[str, ...] = ()
+    jobs: str = ""
+    """The end of its GitHub workflow."""
+    tests: str = ""
+    """The end of its test file."""
 
 
 @dataclass(frozen=True)

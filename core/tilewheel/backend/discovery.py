@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Iterable, Mapping
@@ -21,6 +22,7 @@ from tilewheel.backend.contract import (
     Simulator,
     Source,
     Target,
+    Template,
 )
 from tilewheel.errors import ConfigError, Error, suggestion
 from tilewheel.ir import Number, Program
@@ -49,6 +51,17 @@ def find_target(text: str) -> tuple[Backend, Target]:
     name, arch = split_target(text)
     backend = find_backend(name)
     return backend, backend.target(arch)
+
+
+def backend_for_device(device: str) -> str | None:
+    """The one that has DLPack's name for the device, or else one whose target claims it."""
+    if device in backends():
+        return device
+    for name in backends():
+        with contextlib.suppress(Error):
+            if find_target(name)[1].device == device:
+                return name
+    return None
 
 
 def find_backend(name: str) -> Backend:
@@ -176,6 +189,9 @@ class Backend:
         given = {"program": program, "target": target, "options": options, "arguments": arguments}
         explanation: Explanation = self._call("explain", Explanation, **given)
         return explanation
+
+    def template(self, target: Target) -> Template:
+        return self._call("template", Template, target=target) if self.implements("template") else Template()
 
     def _call(self, hook: str, *types: type, **arguments: object) -> Any:
         try:

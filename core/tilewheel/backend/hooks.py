@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import pluggy
 
-from tilewheel.backend.contract import Artifact, Explanation, Options, PrintedKernel, Simulator, Target
+from tilewheel.backend.contract import Artifact, Explanation, Options, PrintedKernel, Simulator, Target, Template
 from tilewheel.ir import Number, Program
 
 PROJECT = "tilewheel"
@@ -68,4 +68,10 @@ def bundle(program: Program, target: Target, options: Options) -> Mapping[str, s
 @_hookspec
 def explain(program: Program, target: Target, options: Options, arguments: Mapping[str, Number]) -> Explanation:
     """Optional: how a launch would run, given its Dims and scalars by name, on contiguous and aligned operands."""
+    raise NotImplementedError
+
+
+@_hookspec
+def template(target: Target) -> Template:
+    """Optional: what `tilewheel init` adds to a new package."""
     raise NotImplementedError

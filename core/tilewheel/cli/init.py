@@ -55,10 +55,14 @@ def run(arguments: argparse.Namespace) -> int:
     needs_shapes = any(target.needs_fixed_extents for _, target in found)
     requires = [_requirement(origin) for origin in origins]
     shape = ", ".join(f"{dim} = {extent}" for dim, extent in _SHAPE.items())
+    extras = dict.fromkeys(backend.template(target) for backend, target in found)
     fields = {
         "name": name,
         "package": package,
         "requires": json.dumps(requires, ensure_ascii=False),
+        "dependencies": json.dumps(["numpy", *(each for extra in extras for each in extra.dependencies)]),
+        "jobs": "".join(extra.jobs for extra in extras).replace("$package", package),
+        "tests": "".join(extra.tests for extra in extras).replace("$package", package),
         "targets": json.dumps(targets),
         "shapes": f"\n[tool.tilewheel.shapes]\nsoftmax = [{{ {shape} }}]\n" if needs_shapes else "",
         **_publishing(targets),

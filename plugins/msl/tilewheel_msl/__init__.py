@@ -8,13 +8,14 @@ from importlib import resources
 
 import tilewheel
 from tilewheel import ir
-from tilewheel.backend import Explanation, LaunchedArtifact, Options, PrintedKernel, Simulator
+from tilewheel.backend import Explanation, LaunchedArtifact, Options, PrintedKernel, Simulator, Template
 from tilewheel_simt import explain, plan
 
 from tilewheel_msl import launcher, metallib
 from tilewheel_msl.bindings import check_buffers, manifest
 from tilewheel_msl.chip import MslTarget, find_target, machine
 from tilewheel_msl.simulator import simulate
+from tilewheel_msl.template import TEMPLATE
 
 
 @tilewheel.hookimpl
@@ -59,6 +60,11 @@ def explain_launch(
 @tilewheel.hookimpl(specname="simulator")
 def find_simulator(target: MslTarget) -> Simulator:
     return simulate
+
+
+@tilewheel.hookimpl(specname="template")
+def find_template(target: MslTarget) -> Template:
+    return TEMPLATE
 
 
 @tilewheel.hookimpl

@@ -44,6 +44,7 @@ def find_target(arch: str | None) -> MslTarget:
         description="Apple GPUs from the M1 on, with Metal 3.2 (macOS 15)",
         dtypes=tuple(dtype for dtype in ir.DTYPES if dtype is not ir.f64),
         archs=(ARCH,),
+        device="metal",
         native=("fold", "take", "sort"),
         # Four threadgroups on each core of a Max chip.
         parallelism=4 * 40,

@@ -65,6 +65,8 @@ class LaunchedBuild:
         self.covered = covered
         self.in_place = in_place
         self.launcher = launcher if hasattr(launcher, "describe") else None
+        self.device_type: int | None = getattr(launcher, "DLPACK_DEVICE", None)
+        """That whose buffers it takes, besides the host's arrays."""
 
     def run(self, signature: Signature, call: Call) -> Any:
         like = next(iter(call.arrays.values()), None)
@@ -75,15 +77,13 @@ class LaunchedBuild:
             if name not in results:
                 shape, dtype = call.shapes[name], call.dtypes[name]
                 results[name] = (self.launcher or libraries).allocate(shape, dtype, like)
-            operands[name] = results[name] if self.launcher else _as_numpy(results[name])
-            if signature.batches and not self.launcher:
-                operands[name] = operands[name].reshape(merged_shape(operand, call.extents))
-        for operand in present:
-            if operand.name not in call.arrays and operand.name not in self.covered:
-                if self.launcher:
-                    self.launcher.clear(operands[operand.name])
-                else:
-                    operands[operand.name][...] = 0
+                if results[name] is None:
+                    raise TypeError(f"{signature.name}: cannot allocate an output for this array library; pass it")
+                if name not in self.covered:
+                    self._clear(results[name])
+            operands[name] = self._operand(results[name], merged_shape(operand, call.extents), like)
+        for library in {libraries.library_of(each) for each in call.arrays.values() if call.device != HOST}:
+            library.synchronize(call.device)
         self.launch(operands, call.extents, call.scalars)
         written = [operand.name for operand in present if operand.is_written]
         for name in written:
@@ -92,6 +92,24 @@ class LaunchedBuild:
             elif like is not None and not self.launcher:
                 results[name] = libraries.library_of(like).adopt(like, results[name])
         return results[written[0]] if len(written) == 1 else tuple(results[name] for name in written) or None
+
+    def _clear(self, array: Any) -> None:
+        if self.launcher:
+            self.launcher.clear(array)
+        else:
+            array[...] = 0
+
+    def _operand(self, array: Any, shape: tuple[int, ...], like: Any) -> Any:
+        if self.launcher:
+            return array
+        if self.device_type:
+            # An output of MLX's is lent through NumPy, so only the library of `like` knows its buffer.
+            is_lent = libraries.library_of(array).kind == libraries.NUMPY and like is not None
+            view = libraries.library_of(like if is_lent else array).device_view(array)
+            if view.device[0] == self.device_type:
+                return view.in_buffer(shape)
+        plain = _as_numpy(array)
+        return plain if plain.shape == shape else plain.reshape(shape)
 
 
 def _through_copies(kernel: Callable[..., Any], signature: Signature, bound: Mapping[str, Any], call: Call) -> Any:
@@ -225,7 +243,7 @@ class Dispatcher:
                     break
                 if build.launcher:
                     call = self._check_own(route, build.launcher, bound)
-                elif call.device != HOST:
+                elif call.device != HOST and call.device[0] != build.device_type:
                     raise NotBuilt("takes arrays in the host's memory")
                 return functools.partial(build.run, self.signature, call)
             except NotBuilt as reason:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .dtypes import BY_LIBRARY_NAME, DTYPES, numpy_dtype
-from .views import DEVICE_NAMES, HOST, Device, Unusable, View, capsule_view, device_name, working_device
+from .views import DEVICE_NAMES, HOST, METAL, Device, Unusable, View, capsule_view, device_name, working_device
 
 # How native/arrays.c reads an object.
 FOREIGN, NUMPY, NUMPY_SCALAR, DLPACK, TORCH = range(5)
@@ -79,6 +79,13 @@ class Library:
             return adopted
         return like.__array_namespace__().from_dlpack(_Exported(result, like.__dlpack_device__()))
 
+    def device_view(self, array: Any) -> View:
+        """As `view`, but on its device even if the host can see it too. `array` may be what `allocate` gave."""
+        return view_of(array)
+
+    def synchronize(self, device: Device) -> None:
+        """Waits for the library's own work there, ahead of a launch on a queue that it does not know."""
+
     def note_writes(self, arrays: tuple[Any, ...]) -> None:
         """Tells the library that these have changed."""
 
@@ -131,7 +138,7 @@ class MlxMemory:
 
 
 class Mlx(Library):
-    """Its memory is unified, so it gives the host's view of an array with no copy."""
+    """Its memory is unified, so it gives the host's view of an array with no copy. An export evaluates the array."""
 
     def __init__(self, mlx: Any) -> None:
         self._mlx = mlx
@@ -142,14 +149,30 @@ class Mlx(Library):
     def allocate(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         if self._dtype(dtype) is None:
             raise TypeError(f"MLX has no dtype for an output of {dtype}; pass the output as a NumPy array")
-        return NumPy().allocate(like, shape, dtype)
+        # Nothing else has seen this array, so it may be written, through NumPy.
+        made = MlxMemory(self._mlx.zeros(shape, self._dtype(dtype), stream=self._mlx.cpu))
+        view = self.view(made)
+        return view._replace(writable=True, owner=(made, view.owner)).numpy()
 
     def dense_copy(self, array: Any) -> Any:
         return MlxMemory(super().dense_copy(array.array))
 
     def adopt(self, like: Any, result: Any) -> Any:
+        if made := self._behind(result):
+            return made.array
         # Left to itself, MLX makes float64 into float32.
         return self._mlx.array(result, self._dtype(BY_LIBRARY_NAME[result.dtype.name]))
+
+    def device_view(self, array: Any) -> View:
+        own = self._behind(array) or array
+        return capsule_view(super().export(own), False) if isinstance(own, MlxMemory) else view_of(array)
+
+    def _behind(self, array: Any) -> MlxMemory | None:
+        """The array whose memory `allocate` lent."""
+        while getattr(array, "base", None) is not None:
+            array = array.base
+        owner = getattr(array, "owner", None)
+        return owner[0] if isinstance(owner, tuple) and isinstance(owner[0], MlxMemory) else None
 
     def _dtype(self, name: str) -> Any:
         return getattr(self._mlx, "bool_" if name == "boolean" else DTYPES[name].library_name, None)
@@ -236,8 +259,13 @@ class Torch(_Allocating):
             raise Unusable(ValueError, objection)
         name, size = str(array.dtype).removeprefix("torch."), array.element_size()
         strides = tuple(stride * size for stride in array.stride())
-        dtype = BY_LIBRARY_NAME.get(name, name)
-        return View(dtype, tuple(array.shape), strides, array.data_ptr(), size, self._device(array), True, array)
+        dtype, device = BY_LIBRARY_NAME.get(name, name), self._device(array)
+        handle = array.untyped_storage().data_ptr() if device == METAL else 0
+        return View(dtype, tuple(array.shape), strides, array.data_ptr(), size, device, True, array, handle)
+
+    def synchronize(self, device: Device) -> None:
+        if device == METAL:
+            self._torch.mps.synchronize()
 
     def doubts(self, array: Any) -> bool:
         """Whether Python must see this call."""
@@ -359,8 +387,9 @@ def _readable(array: Any) -> Any:
 
 def zeros_like(array: Any) -> Any:
     """Zeros that a kernel can write: NumPy's, beside the host's arrays of a library that never writes its own."""
-    if not library_of(_readable(array)).mutable and (view := view_of(_readable(array))).device == HOST:
-        zeros = NumPy().allocate(None, view.shape, view.dtype)
+    library = library_of(_readable(array))
+    if not library.mutable and (view := view_of(_readable(array))).device == HOST:
+        zeros = (library if isinstance(library, Mlx) else NumPy()).allocate(None, view.shape, view.dtype)
         zeros[...] = 0
         return zeros
     namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -89,6 +90,7 @@ class Steps:
         self.name, self.steps, self.faults = described["name"], described["steps"], described["faults"]
         self.launches = launches
         self.memories = launcher if hasattr(launcher, "describe") else Memories()
+        self._batch = getattr(launcher, "batch", lambda: contextlib.nullcontext(self.memories))
 
     def __call__(self, operands: Mapping[str, Any], extents: Mapping[str, int], scalars: Mapping[str, Number]) -> None:
         values: dict[object, Any] = {**{("dim", name): size for name, size in extents.items()}, **scalars}  # type: ignore[dict-item]
@@ -98,19 +100,22 @@ class Steps:
             arrays[FAULTS] = self.memories.allocate((len(self.faults),), "i32", like)
             self.memories.clear(arrays[FAULTS])
         # Refusals and the lack of memory come before anything is written.
-        for is_dry in (True, False):
-            _Run(self, values, arrays, like, is_dry).block(self.steps)
+        _Run(self, values, arrays, like, None).block(self.steps)
+        with self._batch() as queue:
+            _Run(self, values, arrays, like, queue).block(self.steps)
 
 
 class _Run:
+    """`queue` clears and reads memory in order with the launches. A run with none is dry."""
+
     def __init__(
-        self, owner: Steps, values: dict[object, Any], arrays: dict[object, Any], like: Any, is_dry: bool
+        self, owner: Steps, values: dict[object, Any], arrays: dict[object, Any], like: Any, queue: Any
     ) -> None:
-        self.owner, self.values, self.arrays, self.like, self.is_dry = owner, values, arrays, like, is_dry
+        self.owner, self.values, self.arrays, self.like, self.queue = owner, values, arrays, like, queue
 
     def block(self, steps: Sequence[Step]) -> None:
         for kind, *fields in steps:
-            if not (self.is_dry and kind in ("clear", "launch", "faults")):
+            if not (self.queue is None and kind in ("clear", "launch", "faults")):
                 getattr(self, f"_{kind}")(*fields)
 
     def _assign(self, pairs: Sequence[tuple[object, object]]) -> None:
@@ -150,14 +155,14 @@ class _Run:
         self.arrays[key] = self.arrays[key, shape]
 
     def _clear(self, key: object) -> None:
-        self.owner.memories.clear(self.arrays[key])
+        self.queue.clear(self.arrays[key])
 
     def _launch(self, program: int, operands: Mapping[str, object], *numbers: Mapping[str, object]) -> None:
         dims, scalars = ({name: self.values[key] for name, key in each.items()} for each in numbers)
         self.owner.launches[program]({name: self.arrays[key] for name, key in operands.items()}, dims, scalars)
 
     def _faults(self) -> None:
-        if hasattr(self.owner.memories, "read"):
-            for flag, message in zip(self.owner.memories.read(self.arrays[FAULTS]), self.owner.faults, strict=True):
+        if hasattr(self.queue, "read"):
+            for flag, message in zip(self.queue.read(self.arrays[FAULTS]), self.owner.faults, strict=True):
                 if flag:
                     raise IndexError(f"{self.owner.name}: {message}")

@@ -13,6 +13,7 @@ Device = tuple[int, int]
 """DLPack's DLDeviceType, and the device's number."""
 
 HOST: Device = (1, 0)
+METAL: Device = (8, 0)
 DEVICE_NAMES = {1: "cpu", 2: "cuda", 4: "opencl", 7: "vulkan", 8: "metal", 10: "rocm", 14: "oneapi", 15: "webgpu"}
 _PINNED_TYPES, _MANAGED_TYPE = (3, 11), 13
 _READ_ONLY_FLAG, _COPIED_FLAG = 1, 2
@@ -28,6 +29,17 @@ class Unusable(Exception):
         self.reason = reason
 
 
+class DeviceArray(NamedTuple):
+    """What a launcher gets for an array on its `DLPACK_DEVICE`. The offset and the strides are in bytes."""
+
+    handle: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+    owner: object
+
+
 class View(NamedTuple):
     dtype: str
     """One of `DTYPES`, or the library's word for another."""
@@ -40,6 +52,8 @@ class View(NamedTuple):
     writable: bool
     owner: object
     """What keeps the memory alive."""
+    handle: int = 0
+    """Where a device's memory has no addresses: the buffer, and `address` is this plus an offset."""
 
     @property
     def is_empty(self) -> bool:
@@ -69,7 +83,7 @@ class View(NamedTuple):
         return self[:4] == other[:4]
 
     def overlaps(self, other: View) -> bool:
-        if self.is_empty or other.is_empty:
+        if self.is_empty or other.is_empty or self.handle != other.handle:
             return False
         if self.strides is None or other.strides is None:
             return self.address == other.address
@@ -95,6 +109,11 @@ class View(NamedTuple):
         if self.is_empty:
             return numpy.empty(self.shape, numpy_dtype(self.dtype))
         return self._raw().view(numpy_dtype(self.dtype))
+
+    def in_buffer(self, shape: tuple[int, ...]) -> DeviceArray:
+        """With its extents merged to `shape`."""
+        strides = (0,) * len(shape) if self.is_empty else self._raw().reshape(shape).strides
+        return DeviceArray(self.handle, self.address - self.handle, shape, strides, numpy_dtype(self.dtype), self)
 
     def _raw(self) -> Any:
         import numpy
@@ -161,4 +180,5 @@ def capsule_view(capsule: object, mutable: bool) -> View:
     dtype = BY_DLPACK.get((code, bits, lanes), f"DLPack type {code} of {bits * lanes} bits")
     size = max(bits // 8, 1)
     device = working_device(device_type, number)
-    return View(dtype, shape, tuple(stride * size for stride in strides), data + offset, size, device, mutable, capsule)
+    steps, handle = tuple(stride * size for stride in strides), data if device_type == METAL[0] else 0
+    return View(dtype, shape, steps, data + offset, size, device, mutable, capsule, handle)
