@@ -297,10 +297,15 @@ def compile_for_arguments(traces: Traces) -> runtime.Kernel:
 
     def routes(device: Device | None) -> Iterator[Route]:
         if device is not None and (name := serving(DEVICE_NAMES.get(device[0], ""))):
+            # One for just this machine compiles soonest.
+            yield from (route(name, arch) for arch in native(name))
             yield (default := route(name, None))
             yield from (route(name, arch) for arch in reversed(default.target.archs) if arch != default.target.arch)
 
-    serving = functools.cache(backend_for_device)
+    serving, native = (
+        functools.cache(backend_for_device),
+        functools.cache(lambda name: find_backend(name).native_archs()),
+    )
     return _as_callable(traces, compile_for_arguments, routes, kernel_type())
 
 

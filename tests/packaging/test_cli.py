@@ -69,3 +69,15 @@ def test_bundle(tilewheel, project, tmp_path):
     assert "already exists" in tilewheel(*words, "--target", "toypy", status=1)
     tilewheel(*words)
     assert (tmp_path / "bundle/tw_kernel_scale_f64/tw_kernel_scale_f64.c").is_file()
+
+
+def test_init_publishes_for_other_machines_what_it_builds_for_this_one(tilewheel, tmp_path):
+    tilewheel("init", tmp_path / "mine", "--target", "native", "--target", "cuda")
+    tools = read_pyproject(tmp_path / "mine")[1]["tool"]
+    assert tools["tilewheel"]["targets"] == ["native", "cuda"]
+    assert {"cpu", "cuda:all"} <= set(tools["cibuildwheel"]["config-settings"]["tilewheel.targets"].split(","))
+
+
+def test_native_is_one_instruction_set(tilewheel):
+    first = tilewheel("targets", "NATIVE").splitlines()[0]
+    assert first.startswith("cpu:") and "one build" in first and tilewheel("targets", "cpu:native").startswith(first)

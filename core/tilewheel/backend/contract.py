@@ -91,6 +91,8 @@ class Template:
     """The end of its GitHub workflow."""
     tests: str = ""
     """The end of its test file."""
+    published_arch: str | None = None
+    """What its workflow builds in place of the target, if published wheels are to serve more chips."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ from tilewheel.backend.contract import (
 from tilewheel.errors import ConfigError, Error, suggestion
 from tilewheel.ir import Number, Program
 
+NATIVE = "native"
+"""As a target, whatever this machine runs. As an architecture, that of its first such device."""
+
 _REQUIRED_HOOKS = ("name", "target", "printed_kernels", "lower")
 
 
@@ -49,8 +52,21 @@ def split_target(text: str) -> tuple[str, str | None]:
 
 def find_target(text: str) -> tuple[Backend, Target]:
     name, arch = split_target(text)
+    if name == NATIVE:
+        raise ConfigError(f'"{text}" stands for several targets', hint=f'name one, as in "cpu:{NATIVE}"')
     backend = find_backend(name)
+    if arch == NATIVE and not (arch := next(iter(backend.native_archs()), None)):
+        raise ConfigError(
+            f"this machine has no device for {name}", hint=f"`tilewheel targets {name}` lists the choices"
+        )
     return backend, backend.target(arch)
+
+
+def expand_target(text: str) -> list[str]:
+    """`native` as the targets that it stands for here."""
+    if split_target(text) != (NATIVE, None):
+        return [text]
+    return list(dict.fromkeys(f"{name}:{arch}" for name in backends() for arch in find_backend(name).native_archs()))
 
 
 def backend_for_device(device: str) -> str | None:
@@ -126,6 +142,11 @@ class Backend:
         if target.backend != self.name:
             raise self.fault(f'returned a target of "{target.backend}"')
         return target
+
+    def native_archs(self) -> list[str]:
+        archs = self._call("native_archs", list, tuple) if self.implements("native_archs") else []
+        self._expect("native_archs", archs, str)
+        return list(archs)
 
     def printed_kernels(self, program: Program, target: Target, options: Options) -> list[PrintedKernel]:
         printed = self._call("printed_kernels", list, tuple, program=program, target=target, options=options)

@@ -75,3 +75,9 @@ def explain(program: Program, target: Target, options: Options, arguments: Mappi
 def template(target: Target) -> Template:
     """Optional: what `tilewheel init` adds to a new package."""
     raise NotImplementedError
+
+
+@_hookspec
+def native_archs() -> Sequence[str]:
+    """Optional: the architecture of each device that this machine has, for the target `native`."""
+    raise NotImplementedError

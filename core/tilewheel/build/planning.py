@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tilewheel import ir
 from tilewheel.backend import Options, Target
-from tilewheel.backend.discovery import Backend, find_target
+from tilewheel.backend.discovery import NATIVE, Backend, expand_target, find_target
 from tilewheel.build import tuning
 from tilewheel.build.config import Config
 from tilewheel.build.sources import LoadedFile, load
@@ -46,17 +46,20 @@ class Planner:
         for backend, target in targets:
             for name, kernel in file.kernels.items():
                 for variant in variants_to_build(self.config, name, kernel.signature, target):
+                    # The first to want a symbol keeps it, and so shares its cache entries with `tw.compile`.
+                    symbol = self.traced(kernel, variant).symbol
+                    own = f"{symbol}_{cache.digest(name, variant_text(variant), str(target))[:8]}"
                     try:
-                        lowering = self.lowering(name, kernel, variant, backend, target)
+                        lowering = self.lowering(
+                            name, kernel, variant, backend, target, symbol=own * (symbol in symbols)
+                        )
                     except LowerError as error:
                         if len(targets) > 1:
                             leave_out = f'list it under [tool.tilewheel.exclude]: {backend.name} = ["{name}"]'
                             error.hint = f"{error.hint or 'change the kernel'}\n  or, to build without it, {leave_out}"
                         raise
-                    # The first to want a symbol keeps it, and so shares its cache entries with `tw.compile`.
-                    symbol = lowering.traced.symbol
-                    if not symbols.isdisjoint([symbol, *(each.symbol for each in lowering.sequence.programs)]):
-                        lowering = lowering.renamed(f"{symbol}_{cache.digest(name, str(lowering))[:8]}")
+                    if not symbols.isdisjoint(each.symbol for each in lowering.sequence.programs):
+                        lowering = lowering.renamed(own)
                     symbols.update([lowering.traced.symbol, *(each.symbol for each in lowering.sequence.programs)])
                     planned.append((name, lowering))
                     self.progress(f"printed {lowering}")
@@ -76,10 +79,12 @@ class Planner:
         backend: Backend,
         target: Target,
         asked: Options | None = None,
+        symbol: str = "",
     ) -> Lowering:
         """Printed with the options that were `asked` for, over the project's, over the tuned ones."""
         own = self.config.options_for(target)
         plain = Lowering(self.traced(kernel, variant), backend, target, {**own, **(asked or {})}, remembers_text=True)
+        plain = plain.renamed(symbol) if symbol else plain
         problem = None
         if entry := self._entry(name, kernel, plain):
             tuned = dataclasses.replace(plain, options=tuning.merged(entry.options, plain.options))
@@ -113,7 +118,10 @@ class Planner:
 
     def _entry(self, name: str, kernel: Kernel, lowering: Lowering) -> tuning.Tuned | None:
         variant = plain_variant(lowering.traced.variant)
-        keys = [tuning.key_of(each, str(lowering.target), variant) for each in (name, kernel.__name__)]
+        # A build for just this machine keeps what was tuned for the backend's default.
+        is_native = any(NATIVE in text.lower() for text in self.config.targets)
+        targets = lowering.target, *[lowering.backend.target(None)] * is_native
+        keys = [tuning.key_of(each, str(on), variant) for on in targets for each in (name, kernel.__name__)]
         entries = [entry for key in keys for entry in self._tuned.get(key, ())]
         if not entries:
             return None
@@ -136,11 +144,11 @@ def find_targets(config: Config) -> list[tuple[Backend, Target]]:
     found: dict[str, tuple[Backend, Target]] = {}
     for text in config.targets:
         try:
-            backend, target = find_target(text)
+            pairs = list(map(find_target, expand_target(text)))
         except ConfigError as error:
             error.placed(None if config.targets_overridden else config.locate("targets", text))
             raise
-        found.setdefault(str(target), (backend, target))
+        found |= {str(target): (backend, target) for backend, target in pairs}
     names = [backend.name for backend, _ in found.values()]
 
     def order(pair: tuple[Backend, Target]) -> tuple[int, int]:

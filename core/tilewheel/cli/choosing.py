@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewheel.backend import Options, Target
-from tilewheel.backend.discovery import Backend, find_target
+from tilewheel.backend.discovery import Backend, expand_target, find_target
 from tilewheel.build.config import TARGETS_SETTING, Config, config_for_file, fixed_value, read_config
 from tilewheel.build.planning import Planner, load_project, named_kernels
 from tilewheel.build.sources import load
@@ -59,7 +59,7 @@ def read_file(arguments: argparse.Namespace, with_derived: bool = False) -> Choi
     config = config_for_file(Path(path))
     every = load(*config.files).kernels
     kernels = dict(_chosen(every.items(), [wanted] if wanted else [], path))
-    backend, target = find_target(arguments.target or config.targets[0])
+    backend, target = find_target(arguments.target or expand_target(config.targets[0])[0])
     if len(kernels) > 1:
         kernels = {
             name: kernel

@@ -14,8 +14,8 @@ from importlib import metadata
 from pathlib import Path
 
 from tilewheel.backend import NativeArtifact
-from tilewheel.backend.discovery import find_target
-from tilewheel.build.config import default_targets
+from tilewheel.backend.discovery import NATIVE, expand_target, find_target
+from tilewheel.build.config import TARGETS_SETTING, default_targets
 from tilewheel.build.importing import KernelFile
 from tilewheel.build.sources import load
 from tilewheel.cli.files import write_new_files
@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     if keyword.iskeyword(package) or package in sys.stdlib_module_names | _NEEDED_MODULES:
         raise ConfigError(f'"{package}" is a keyword or a module that a build needs', hint=f"try {name}-kernels")
     targets = [text.lower() for text in arguments.target or default_targets()]
-    found = [find_target(text) for text in targets]
+    found = [find_target(each) for text in targets for each in expand_target(text)]
+    published = _published(targets)
     origins = dict.fromkeys(["tilewheel", *(backend.origin for backend, _ in found)])
     needs_shapes = any(target.needs_fixed_extents for _, target in found)
     requires = [_requirement(origin) for origin in origins]
@@ -65,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         "tests": "".join(extra.tests for extra in extras).replace("$package", package),
         "targets": json.dumps(targets),
         "shapes": f"\n[tool.tilewheel.shapes]\nsoftmax = [{{ {shape} }}]\n" if needs_shapes else "",
-        **_publishing(targets),
+        **_publishing(published, is_listed=published == targets),
     }
     files = {
         path.format(package=package): string.Template((_FOLDER / template).read_text("utf-8")).safe_substitute(fields)
@@ -81,10 +82,22 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _runs_anywhere(targets: list[str]) -> bool:
     """Whether the package's test needs no device."""
-    return any(text.partition(":")[0] in default_targets() for text in targets)
+    return any(text.partition(":")[0] in (*default_targets(), NATIVE) for text in targets)
 
 
-def _publishing(targets: list[str]) -> dict[str, str]:
+def _published(targets: list[str]) -> list[str]:
+    """What the workflow builds for other people's machines."""
+    published = []
+    for each in (each for text in targets for each in expand_target(text)):
+        name, _, arch = each.partition(":")
+        portable = name if arch == NATIVE or each not in targets else each
+        backend, target = find_target(portable)
+        wider = backend.template(target).published_arch
+        published.append(f"{name}:{wider}" if wider else portable)
+    return list(dict.fromkeys(published))
+
+
+def _publishing(targets: list[str], is_listed: bool) -> dict[str, str]:
     """cibuildwheel refuses a pure wheel. Of native targets, only the default is known to build on every system."""
     native = [text for text in targets if _is_native(text)]
     if not native:
@@ -96,6 +109,7 @@ def _publishing(targets: list[str]) -> dict[str, str]:
         }
     table = (_FOLDER / "cibuildwheel.toml.in").read_text("utf-8")
     test = 'test-extras = ["test"]\ntest-command = "pytest {project}/tests"\n'
+    table += f'config-settings = {{ "{TARGETS_SETTING}" = {json.dumps(",".join(targets))} }}\n' * (not is_listed)
     return {
         "systems": "ubuntu-latest" + ", ubuntu-24.04-arm, macos-latest" * (native == default_targets()),
         "builder": "'cibuildwheel~=4.4'",

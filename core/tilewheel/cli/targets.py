@@ -9,24 +9,25 @@ import warnings
 from collections.abc import Iterator
 
 from tilewheel.backend import Target
-from tilewheel.backend.discovery import backends, find_backend, split_target
+from tilewheel.backend.discovery import backends, expand_target, find_backend, find_target, split_target
 from tilewheel.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="TARGET", help="name or name:arch (default: all)")
+    parser.add_argument("names", nargs="*", metavar="TARGET", help="name, name:arch or native (default: all)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """A broken backend is reported and the rest are listed. That is a failure only if it was asked for by name."""
     status = 0
-    for name, arch in map(split_target, arguments.names or backends()):
+    for name, arch in (split_target(each) for text in arguments.names or backends() for each in expand_target(text)):
         with warnings.catch_warnings(record=True) as notes:
             warnings.simplefilter("always", UserWarning)
             try:
                 backend = find_backend(name)
                 default = backend.target(None)
-                for target in map(backend.target, [arch] if arch else dict.fromkeys([default.arch, *default.archs])):
+                archs = [arch] if arch else dict.fromkeys([default.arch, *default.archs])
+                for _, target in (find_target(f"{name}:{each}") for each in archs):
                     print(*_lines(target, target.arch == default.arch), sep="\n")
             except ConfigError as error:
                 print(f"tilewheel: error: {error}", file=sys.stderr)

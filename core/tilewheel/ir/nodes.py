@@ -35,7 +35,7 @@ class Axis:
     most: int | None = None
     """What the call has checked that `extent` does not pass."""
     typical: int | None = None
-    """A guess at `extent` for cost models, where a pass knows more than they do."""
+    """A guess at `extent`, or at what a tile axis runs over, for cost models, where a pass knows more than they do."""
 
     def __repr__(self) -> str:
         return self.name

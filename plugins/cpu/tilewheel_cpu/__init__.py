@@ -9,6 +9,7 @@ from tilewheel.ir import Program
 from tilewheel_cpu.artifact import make_artifact
 from tilewheel_cpu.emit.printing import print_plan
 from tilewheel_cpu.explaining import explain_plan
+from tilewheel_cpu.native import native_arch
 from tilewheel_cpu.options import read_options
 from tilewheel_cpu.schedule.planning import make_plan
 from tilewheel_cpu.schedule.tiles import Priority, find_limits
@@ -23,6 +24,11 @@ def name() -> str:
 @hookimpl
 def target(arch: str | None) -> CpuTarget:
     return find_target(arch)
+
+
+@hookimpl
+def native_archs() -> list[str]:
+    return [native_arch()]
 
 
 @hookimpl

@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from tilewheel.backend.discovery import find_target
 from tilewheel.testing import Place
 
 EXAMPLES = Path(__file__).parents[3] / "examples/kernels/src/tilewheel_examples/kernels.py"
@@ -23,10 +24,7 @@ def torch():
 @pytest.fixture(scope="session")
 def target(torch):
     """The one architecture of this GPU, which compiles sooner than plain `cuda`."""
-    arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    return {"sm_90": "cuda:sm_90a", "sm_120": "cuda:sm_120a", "sm_75": "cuda:sm_75", "sm_89": "cuda:sm_89"}.get(
-        arch, "cuda"
-    )
+    return str(find_target("cuda:native")[1])
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 // Stands in for libcuda.so.1, and prints what it is asked to do. MOCK_CAPABILITY and MOCK_VERSION describe it.
 // MOCK_CAPTURE numbers a capture that is under way.
+// MOCK_CONTEXT numbers a context on GPU 0 that is current. With MOCK_NO_CUBIN, it refuses machine code.
 // With MOCK_PTX, it refuses the first PTX as too new, and then answers with that code.
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +8,7 @@
 
 #define SUCCEEDS(name) int name() { return 0; }
 
-SUCCEEDS(cuInit) SUCCEEDS(cuGetErrorString) SUCCEEDS(cuCtxGetCurrent) SUCCEEDS(cuFuncSetAttribute)
+SUCCEEDS(cuInit) SUCCEEDS(cuGetErrorString) SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuCtxPopCurrent_v2) SUCCEEDS(cuMemFree_v2) SUCCEEDS(cuMemsetD8Async)
 SUCCEEDS(cuMemPoolSetAttribute) SUCCEEDS(cuMemFreeAsync)
 SUCCEEDS(cuTensorMapEncodeTiled) SUCCEEDS(cuUserObjectCreate) SUCCEEDS(cuStreamSynchronize)
@@ -15,6 +16,9 @@ SUCCEEDS(cuTensorMapEncodeTiled) SUCCEEDS(cuUserObjectCreate) SUCCEEDS(cuStreamS
 int cuDriverGetVersion(int* version) { return *version = atoi(getenv("MOCK_VERSION")), 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(long* context, int device) { return *context = 100 + device, 0; }
+int cuCtxGetCurrent(long* context) { return *context = getenv("MOCK_CONTEXT") ? 1 : 0, 0; }
+int cuCtxGetDevice(int* device) { return *device = 0, 0; }
+int cuCtxGetId(long context, long long* id) { return *id = atoi(getenv("MOCK_CONTEXT")), 0; }
 int cuMemPoolCreate(long* pool) { return *pool = 1, 0; }
 int cuModuleGetFunction(const char** function, void* module, const char* name) { return *function = name, 0; }
 
@@ -48,6 +52,7 @@ int cuMemHostAlloc(void** data, size_t bytes, unsigned flags) {
 
 int cuModuleLoadData(void** module, const char* code) {
   static int loads;
+  if (getenv("MOCK_NO_CUBIN") && code[1] == 'E') return 209;
   if (!getenv("MOCK_PTX")) return puts(code[1] == 'E' ? "cubin" : "ptx"), fflush(stdout);
   if (!loads++) return 222;
   const char* version = strstr(code, ".version");

@@ -108,6 +108,30 @@ def test_works_from_a_thread_with_no_context(torch, add):
     assert (out == 2).all()
 
 
+def green_context(driver):
+    _, whole = driver.cuDeviceGetDevResource(0, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    _, parts, *_ = driver.cuDevSmResourceSplitByCount(1, whole, 0, 16)
+    _, description = driver.cuDevResourceGenerateDesc(parts[:1], 1)
+    _, green = driver.cuGreenCtxCreate(description, 0, driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM)
+    return driver.cuCtxFromGreenCtx(green)[1]
+
+
+def test_launches_in_the_callers_green_context(torch, examples, target):
+    from cuda.bindings import driver
+
+    a, out = torch.ones(512, 512, device="cuda").half(), torch.zeros(512, 512, device="cuda").half()
+    matmul = tw.compile(examples["matmul"], target)
+    matmul(a, a, torch.empty_like(out))
+    torch.cuda.synchronize()
+    assert not int(driver.cuCtxPushCurrent(context := green_context(driver))[0])
+    try:
+        matmul(a, a, out)
+        assert int(driver.cuCtxGetCurrent()[1]) == int(context) and not int(driver.cuCtxSynchronize()[0])
+    finally:
+        driver.cuCtxPopCurrent()
+    assert (out == 512).all()
+
+
 def test_cupy_arrays_on_their_stream(torch, add):
     cupy = pytest.importorskip("cupy", reason="needs CuPy and an NVIDIA GPU")
     with cupy.cuda.Stream(non_blocking=True) as stream:

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from tilewheel_cuda.chips import arch_for, find_target
+from tilewheel_cuda.nvrtc import major_version
 
 PROJECT = """
 [build-system]
@@ -95,8 +97,32 @@ def test_a_missing_driver_is_named(run):
     assert "the NVIDIA driver is missing" in run("double(Far(4), Far(4))")
 
 
-def test_an_old_driver_is_named(run):
-    assert "driver is for CUDA 12.4, and these kernels need 13.0" in run("double(Far(4), Far(4))", 90, 12040)
+def test_the_driver_must_be_of_nvrtcs_major_version(run):
+    major = major_version()
+    assert launches(run("double(Far(4), Far(4))", 90, 1000 * major))
+    output = run("double(Far(4), Far(4))", 90, 1000 * major - 960)
+    assert f"driver is for CUDA {major - 1}.4, and these kernels need {major}.0" in output
+
+
+def test_machine_code_that_does_not_load_gives_way_to_ptx(run, monkeypatch):
+    monkeypatch.setenv("MOCK_NO_CUBIN", "1")
+    for capability in (87, 90):
+        output = run("double(Far(4), Far(4))", capability)
+        assert "ptx\n" in output and launches(output) and " early" not in output
+
+
+def test_a_launch_stays_in_the_callers_context_and_each_context_loads_the_code(run):
+    code = "import os\nfor os.environ['MOCK_CONTEXT'] in '7878': double(Far(4, device={0}), Far(4, device={0}))"
+    output = run(code.format(0), 90)
+    assert "device" not in output and output.count("cubin") == 2 and len(launches(output)) == 4
+    elsewhere = run(code.format(1), 90)
+    assert "device 1" in elsewhere and elsewhere.count("cubin") == 1
+
+
+def test_each_gpu_has_an_architecture():
+    expected = {70: None, 75: "sm_75", 86: "sm_80", 87: "sm_87", 90: "sm_90a", 103: "sm_100", 130: "default"}
+    assert {capability: arch_for(capability) for capability in expected} == expected
+    assert {75, 80, 89, 90, 100, 120} <= {chip.capability for chip in find_target("all").chips}
 
 
 def test_a_gpu_that_the_wheel_lacks_is_named(run):
@@ -118,7 +144,7 @@ def test_code_is_loaded_once_on_the_arguments_gpu(run, capability, image):
 def test_ptx_that_the_driver_finds_too_new_is_offered_as_the_oldest(run, monkeypatch):
     monkeypatch.setenv("MOCK_PTX", "0")
     output = run("double(Far(4), Far(4))", 120)
-    assert re.search(r"^\.version 9\.0 *$", output, re.MULTILINE) and launches(output)
+    assert re.search(rf"^\.version {major_version() - 4}\.0 *$", output, re.MULTILINE) and launches(output)
     monkeypatch.setenv("MOCK_PTX", "218")
     output = run("double(Far(4), Far(4))", 120)
     assert "update the driver, or build for this GPU" in output and not launches(output)

@@ -4,17 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from weakref import WeakKeyDictionary
 
 import tilewheel
 from tilewheel import ir
-from tilewheel.backend import Explanation, NativeArtifact, Options, PrintedKernel, Source
+from tilewheel.backend import Explanation, NativeArtifact, Options, PrintedKernel, Source, Template
 from tilewheel_simt import Machine, plan
 
-from tilewheel_cuda.chips import Chip, CudaTarget, Settings, find_target, machine, read_settings
+from tilewheel_cuda.chips import (
+    ALL_ARCHS,
+    DEFAULT_ARCH,
+    Chip,
+    CudaTarget,
+    Settings,
+    arch_for,
+    dialect,
+    find_target,
+    installed_capabilities,
+    machine,
+    read_settings,
+)
 from tilewheel_cuda.explaining import explain_launch
 from tilewheel_cuda.launches import Launch, blob_name, print_tables, sum_kernel
-from tilewheel_cuda.nvrtc import compile_source
+from tilewheel_cuda.nvrtc import compile_source, major_version
 from tilewheel_cuda.pipeline import pipelined_launches
+
+_PRINTED = WeakKeyDictionary[ir.Program, dict[tuple[str, Settings], list[PrintedKernel]]]()
 
 
 @tilewheel.hookimpl
@@ -28,19 +43,47 @@ def target(arch: str | None) -> CudaTarget:
 
 
 @tilewheel.hookimpl
+def native_archs() -> list[str]:
+    return [arch for arch in map(arch_for, installed_capabilities()) if arch]
+
+
+@tilewheel.hookimpl
+def template(target: CudaTarget) -> Template:
+    return Template(published_arch=ALL_ARCHS if target.arch == DEFAULT_ARCH else None)
+
+
+@tilewheel.hookimpl
 def printed_kernels(program: ir.Program, target: CudaTarget, options: Options) -> list[PrintedKernel]:
     """A device file for each chip, then the launcher's tables."""
-    settings = read_settings(options)
+    # A build prints a program and then lowers it, and printing is the search for its schedules.
+    known, key = _PRINTED.setdefault(program, {}), (str(target), settings := read_settings(options))
+    if key not in known:
+        known[key] = _print(program, target, settings)
+    return list(known[key])
+
+
+def _print(program: ir.Program, target: CudaTarget, settings: Settings) -> list[PrintedKernel]:
     helpers = ["tw_clear", *map(sum_kernel, ir.exclusive_operands(program))]
-    launches, printed = {}, []
+    launches, printed = _launches_by_chip(program, target, settings), []
     for chip in target.chips:
-        gpu = machine(target, chip, settings)
-        launches[chip] = _launches(program, gpu, chip, settings)
         pads = ["tw_pad"] * any(launch.maps for launch in launches[chip])
-        source = gpu.dialect.file([launch.kernel.source for launch in launches[chip]], helpers + pads)
+        source = dialect(chip).file([launch.kernel.source for launch in launches[chip]], helpers + pads)
         printed.append(PrintedKernel(f"{program.symbol}.{chip.arch}.cu", "device", source))
-    tables = print_tables(program, launches, target.has_ptx, launches[chip][-1].kernel.limit)
+    tables = print_tables(program, launches, target.ptx_chip, launches[chip][-1].kernel.limit)
     return [*printed, PrintedKernel(f"{program.symbol}.c", "host", tables)]
+
+
+def _launches_by_chip(program: ir.Program, target: CudaTarget, settings: Settings) -> dict[Chip, list[Launch]]:
+    """Without dots or adds to memory, chips differ only in their shared memory, and one search serves all that fit."""
+    differs = any(isinstance(node, ir.Dot | ir.Atomic) for node in ir.walk(program))
+    differs |= any(each.mode.adds for each in program.operands)
+    found: dict[Chip, list[Launch]] = {}
+    last: list[Launch] = []
+    for chip in sorted(target.chips, key=lambda chip: -chip.shared_bytes):
+        if differs or not last or any(each.kernel.entry.shared_bytes > chip.shared_bytes for each in last):
+            last = _launches(program, machine(target, chip, settings), chip, settings)
+        found[chip] = last
+    return {chip: found[chip] for chip in target.chips}
 
 
 def _launches(program: ir.Program, gpu: Machine, chip: Chip, settings: Settings) -> list[Launch]:
@@ -69,9 +112,10 @@ def lower(program: ir.Program, target: CudaTarget, options: Options) -> NativeAr
     for chip, device in zip(target.chips, devices, strict=True):
         compiled = compile_source(device.source, device.name, chip.arch)
         blobs[blob_name(program, chip)] = compiled.cubin
-        if target.has_ptx and chip is target.chips[0]:
+        if chip == target.ptx_chip:
             blobs[blob_name(program, chip, is_ptx=True)] = compiled.ptx
-    shared = [Source(name, _host_file(name), ("-O2",)) for name in ("tilewheel_cuda_driver.c", "tilewheel_cuda.c")]
+    flags = "-O2", f"-DTW_CUDA_MAJOR={major_version()}"
+    shared = [Source(name, _host_file(name), flags) for name in ("tilewheel_cuda_driver.c", "tilewheel_cuda.c")]
     headers = ("tilewheel_cuda.h", "tilewheel_cuda_driver.h", "tilewheel_cuda_tables.h")
     return NativeArtifact(
         (Source(tables.name, tables.source, ("-O2",)), *shared),

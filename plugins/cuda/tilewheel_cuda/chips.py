@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import platform
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,6 +14,7 @@ from tilewheel_simt import MOST_HELD, MOST_RUNS, Blocking, Machine, MatrixUnit
 
 from tilewheel_cuda.dialect import Cuda
 from tilewheel_cuda.instructions import MMA, MMA_F64, MMA_FP8, SCALED_MMA, WGMMA, WMMA_BF16, WMMA_F16, WMMA_TF32
+from tilewheel_cuda.nvrtc import known_capabilities
 from tilewheel_cuda.units import Dmma, Mma, Wmma
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ class Chip:
     shared_bytes: int
     """The most that one block can have."""
     shapes: tuple[MatrixShape, ...]
+    is_integrated: bool = False
+    """Whether it shares its package with an Arm processor."""
 
     @property
     def capability(self) -> int:
@@ -41,21 +45,25 @@ CHIPS = {
         Chip("sm_75", "Turing", 64 << 10, WMMA_F16),
         # The A100 has 163 KB, but this code also runs on sm_86, and as PTX on every later chip.
         Chip("sm_80", "Ampere", 99 << 10, _AMPERE),
+        Chip("sm_87", "Jetson Orin", 99 << 10, _AMPERE, is_integrated=True),
         Chip("sm_89", "Ada", 99 << 10, _AMPERE + MMA_FP8),
         Chip("sm_90a", "Hopper", 227 << 10, _AMPERE + MMA_FP8 + MMA_F64 + WGMMA),
         Chip("sm_100", "Blackwell B200", 227 << 10, _AMPERE + MMA_FP8 + MMA_F64),
+        Chip("sm_110", "Jetson Thor", 99 << 10, _AMPERE + MMA_FP8, is_integrated=True),
         Chip("sm_120a", "Blackwell RTX", 99 << 10, _AMPERE + MMA_FP8 + SCALED_MMA),
+        Chip("sm_121a", "DGX Spark", 99 << 10, _AMPERE + MMA_FP8 + SCALED_MMA, is_integrated=True),
     )
 }
-DEFAULT_ARCH = "default"
+DEFAULT_ARCH, ALL_ARCHS = "default", "all"
+_PTX_CHIP = CHIPS["sm_80"]
 PATHS = ("wgmma", "mma", "wmma", "plain")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CudaTarget(Target):
     chips: tuple[Chip, ...]
-    has_ptx: bool = False
-    """Whether the first chip's PTX goes along, for the driver to compile on later chips."""
+    ptx_chip: Chip | None = None
+    """The one whose PTX goes along, for the driver to compile where no machine code loads."""
 
     def __str__(self) -> str:
         return self.backend if self.arch == DEFAULT_ARCH else super().__str__()
@@ -65,17 +73,20 @@ def find_target(arch: str | None) -> CudaTarget:
     if arch is None or arch == DEFAULT_ARCH:
         chips: tuple[Chip, ...] = CHIPS["sm_80"], CHIPS["sm_90a"]
         description = "NVIDIA GPUs from Ampere on: sm_80 and sm_90a, and PTX for later ones"
+    elif arch == ALL_ARCHS:
+        chips = tuple(chip for chip in CHIPS.values() if not chip.is_integrated or _is_buildable_on_arm(chip))
+        description = "machine code for every NVIDIA GPU from Turing to Blackwell, and PTX for later ones"
     elif arch in CHIPS:
         chips, description = (CHIPS[arch],), f"NVIDIA {CHIPS[arch].name}"
     else:
-        raise ConfigError(f"cuda has no architecture {arch!r}", hint=f"choose from {', '.join(CHIPS)}")
+        raise ConfigError(f"cuda has no architecture {arch!r}", hint=f"choose from {', '.join((ALL_ARCHS, *CHIPS))}")
     return CudaTarget(
         backend="cuda",
         native=("log1p", "expm1", "mulhi", "fold", "take", "sort"),
         arch=arch or DEFAULT_ARCH,
         description=description,
         dtypes=ir.DTYPES,
-        archs=tuple(CHIPS),
+        archs=(ALL_ARCHS, *CHIPS),
         # Four blocks on each multiprocessor of an H100.
         parallelism=4 * 132,
         accurate_depth=32768,
@@ -89,8 +100,36 @@ def find_target(arch: str | None) -> CudaTarget:
         },
         matrix_shapes=tuple(dict.fromkeys(shape for chip in chips for shape in chip.shapes)),
         chips=chips,
-        has_ptx=len(chips) > 1,
+        ptx_chip=_PTX_CHIP if len(chips) > 1 else None,
     )
+
+
+def _is_buildable_on_arm(chip: Chip) -> bool:
+    return platform.machine() == "aarch64" and chip.capability in known_capabilities()
+
+
+def arch_for(capability: int) -> str | None:
+    """The architecture that suits a GPU best. One that is newer than all takes the default's PTX."""
+    for chip in reversed(CHIPS.values()):
+        is_family = chip.capability // 10 == capability // 10 and not (chip.arch.endswith("a") or chip.is_integrated)
+        if chip.capability == capability or (is_family and chip.capability < capability):
+            return chip.arch if chip.capability in known_capabilities() else DEFAULT_ARCH
+    return DEFAULT_ARCH if capability > _PTX_CHIP.capability else None
+
+
+def installed_capabilities() -> list[int]:
+    """Of this machine's GPUs. It makes no context."""
+    from cuda.bindings import driver  # type: ignore[import-untyped]
+
+    try:
+        (failure,) = driver.cuInit(0)
+    except RuntimeError:  # There is no driver.
+        return []
+    kinds = driver.CUdevice_attribute
+    digits = kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    devices = [driver.cuDeviceGet(place)[1] for place in range(0 if int(failure) else driver.cuDeviceGetCount()[1])]
+    versions = ([driver.cuDeviceGetAttribute(digit, device)[1] for digit in digits] for device in devices)
+    return [10 * major + minor for major, minor in versions]
 
 
 @dataclass(frozen=True)

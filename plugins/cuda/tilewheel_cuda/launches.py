@@ -114,7 +114,9 @@ def sum_kernel(operand: ir.GlobalOperand) -> str:
     return f"tw_sum_parts_{'u8' if operand.dtype is ir.boolean else operand.dtype}"
 
 
-def print_tables(program: ir.Program, launches: Mapping[Chip, Sequence[Launch]], has_ptx: bool, limit: str) -> str:
+def print_tables(
+    program: ir.Program, launches: Mapping[Chip, Sequence[Launch]], ptx_chip: Chip | None, limit: str
+) -> str:
     """The C file that defines the program's `tw_kernel_table`. `limit` says why a call might fit no kernel."""
     lines = ['#include "tilewheel_cuda_tables.h"', ""]
     images = []
@@ -124,10 +126,10 @@ def print_tables(program: ir.Program, launches: Mapping[Chip, Sequence[Launch]],
             lines += _kernel_tables(launch, name)
         lines += [f"static const tw_cuda_kernel {chip.arch}_kernels[] = {{", *map(_kernel_row, own, names), "};", ""]
         kind = "TW_CUDA_THIS_CHIP" if chip.arch.endswith("a") else "TW_CUDA_THIS_FAMILY"
-        images.append((blob_name(program, chip), chip.capability, kind, f"{chip.arch}_kernels", len(own)))
-    if has_ptx:
-        chip = next(iter(launches))
-        images.append((blob_name(program, chip, True), chip.capability, "TW_CUDA_ANY_LATER", *images[0][3:]))
+        images.insert(0, (blob_name(program, chip), chip.capability, kind, f"{chip.arch}_kernels", len(own)))
+    if ptx_chip:
+        kernels = f"{ptx_chip.arch}_kernels", len(launches[ptx_chip])
+        images.append((blob_name(program, ptx_chip, True), ptx_chip.capability, "TW_CUDA_ANY_LATER", *kernels))
     sums = [f'"{sum_kernel(operand)}"' if operand.mode is ir.Mode.EXCLUSIVE else "NULL" for operand in program.operands]
     lines += [
         f"extern const tw_blob {', '.join(image[0] for image in images)};",
@@ -137,7 +139,7 @@ def print_tables(program: ir.Program, launches: Mapping[Chip, Sequence[Launch]],
         f"static const char* const sum_kernels[] = {_braced([*sums, 'NULL'])};",
         "static tw_cuda_program program = {",
         f".name = {ir.c_string(program.name)},",
-        f'.archs = "{", ".join(chip.arch for chip in launches)}{" and later" * has_ptx}",',
+        f'.archs = "{", ".join(chip.arch for chip in launches)}{" and later" * bool(ptx_chip)}",',
         f".limit = {ir.c_string(limit)},",
         f".images = images, .image_count = {len(images)},",
         f".sum_kernels = sum_kernels, .operand_count = {len(program.operands)},",

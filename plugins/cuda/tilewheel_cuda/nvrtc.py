@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 from tilewheel.backend import ConfigError
+
+_OLDEST = 12, 8
+_INSTALL = "pip install 'nvidia-cuda-nvrtc>=13,<14', or 'nvidia-cuda-nvrtc-cu12>=12.8' for older drivers"
 
 
 @dataclass(frozen=True)
@@ -17,14 +23,37 @@ class Compiled:
     """With ptxas's count of each kernel's registers and spills."""
 
 
-def compile_source(source: str, name: str, arch: str) -> Compiled:
-    # Imported late, so that printing kernels and listing targets work without it.
+@functools.cache
+def _nvrtc() -> Any:
+    """Imported late, so that printing kernels works without it. CUDA 12's comes first: more drivers load its code."""
     from cuda.bindings import nvrtc  # type: ignore[import-untyped]
 
+    for found in metadata.distributions(name="nvidia-cuda-nvrtc-cu12"):
+        if tuple(map(int, found.version.split(".")[:2])) >= _OLDEST:
+            # The bindings take a library that is already loaded.
+            ctypes.CDLL(str(found.locate_file("nvidia/cuda_nvrtc/lib/libnvrtc.so.12")))
+            break
     try:
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], [])
+        _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
-        raise ConfigError(f"NVRTC does not load: {error}", hint="pip install 'nvidia-cuda-nvrtc>=13,<14'") from error
+        raise ConfigError(f"NVRTC does not load: {error}", hint=_INSTALL) from error
+    if (major, minor) < _OLDEST:
+        raise ConfigError(f"NVRTC is of CUDA {major}.{minor}, and tilewheel needs 12.8 or later", hint=_INSTALL)
+    return nvrtc
+
+
+def major_version() -> int:
+    """Any driver for this major version of CUDA loads the machine code. The bindings' own version may differ."""
+    return int(_nvrtc().nvrtcVersion()[1])
+
+
+def known_capabilities() -> list[int]:
+    return list(_nvrtc().nvrtcGetSupportedArchs()[1])
+
+
+def compile_source(source: str, name: str, arch: str) -> Compiled:
+    nvrtc = _nvrtc()
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], [])
 
     def result(size: Callable[..., Any], read: Callable[..., Any]) -> bytes:
         buffer = bytearray(size(program)[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import platform
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
@@ -26,6 +27,11 @@ def name() -> str:
 @tilewheel.hookimpl
 def target(arch: str | None) -> MslTarget:
     return find_target(arch)
+
+
+@tilewheel.hookimpl
+def native_archs() -> list[str]:
+    return [find_target(None).arch] * ((platform.system(), platform.machine()) == ("Darwin", "arm64"))
 
 
 @tilewheel.hookimpl

@@ -18,7 +18,7 @@ _LINE = 64
 _THIN = 8
 """With no more rows than this, a product is taken to be cut into instances of as many columns."""
 _CELLS_OF_A_PART = 8192
-_CELLS_WORTH_A_LAUNCH = 65536
+CELLS_WORTH_A_LAUNCH = 65536
 _CELLS_OF_A_SCALAR_STEP = 32
 _DEPTH_OF_A_PART = 512
 _ACCURATE_DEPTH = 4096
@@ -63,7 +63,7 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
     else:
         cells = model.cells_of_a_step() * length
         count = call("minimum", model.number(capacity.instances) // instances, cells // _CELLS_OF_A_PART)
-        is_worthwhile = (instances * _FEW <= capacity.instances) & (cells >= _CELLS_WORTH_A_LAUNCH)
+        is_worthwhile = (instances * _FEW <= capacity.instances) & (cells >= CELLS_WORTH_A_LAUNCH)
     if capacity.is_eager:
         count, is_worthwhile = call("minimum", length, 3), length > 0
     is_deep: Term = False

@@ -14,7 +14,7 @@ from tilewheel.ir import Axis, Block, Builder, Dot, Loop, Node, Reduce, Scan, Te
 from tilewheel.passes.across.folds import continued
 from tilewheel.passes.split import partials
 from tilewheel.passes.split.chains import Chain
-from tilewheel.passes.split.cost import Cut
+from tilewheel.passes.split.cost import CELLS_WORTH_A_LAUNCH, Cut
 from tilewheel.passes.steps import make_launch, scratch_like
 
 Cell = TypeVar("Cell", bound=Term)
@@ -87,11 +87,13 @@ class _Writer:
         return make_launch(self.program, self.narrowed(grid), self.prelude, keeps=keeps)
 
     def narrowed(self, grid: ir.Grid) -> ir.Grid:
-        """Rows are few here, so a tile of several would leave most of its lanes idle."""
-        axes = [each.axis for each in grid.levels if isinstance(each, ir.Tiles) and not each.axis.size]
-        if self.cut.has_products and ir.nodes_of([grid], Dot):
-            return grid
-        copy = ir.Clone({axis: replace(axis, size=1) for axis in axes if axis not in self.cut.dense}).node(grid)
+        """Rows are few here, so a tile of several would leave most of its lanes idle. The chain is never short."""
+        rows = [each.axis for each in grid.levels if isinstance(each, ir.Tiles) and not each.axis.size]
+        rows *= not (self.cut.has_products and ir.nodes_of([grid], Dot))
+        levels = [each for node in ir.walk([grid]) for each in ir.levels(node) if isinstance(each, ir.Tiles)]
+        long = [each.axis for each in levels if self.is_parted and each.start is self.start]
+        axes = {axis: replace(axis, size=1) for axis in rows if axis not in self.cut.dense}
+        copy = ir.Clone(axes | {axis: replace(axis, typical=CELLS_WORTH_A_LAUNCH) for axis in long}).node(grid)
         assert isinstance(copy, ir.Grid)
         return copy
 

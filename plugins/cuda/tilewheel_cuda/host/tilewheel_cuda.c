@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define OLDEST_PTX "9.0"  // CUDA 13.0's
+#define OLDEST_PTX (TW_CUDA_MAJOR == 12 ? "8.0" : "9.0")  // that of CUDA 12.0 or 13.0
 #define MAX_WORKSPACE_BYTES (64 << 20)
 #define MAX_PADDED_BYTES (1 << 30)
 #define CYCLES_WORTH_PADDING 2500
@@ -18,8 +18,10 @@
 #define MEMORY_BYTES_A_CYCLE 1500.0
 #define WORKSPACE_BYTES_A_CYCLE 600.0  // written and then read
 
-// A program as loaded on one GPU.
+// A program as loaded in one context.
 typedef struct tw_cuda_module {
+  struct tw_cuda_module* next;  // on the same GPU
+  uint64_t context;
   const tw_cuda_image* image;
   void* handle;
   struct {
@@ -34,6 +36,7 @@ typedef struct {
   const tw_call* call;
   const tw_cuda_gpu* gpu;
   module* module;
+  uint64_t context;
   int is_pushed;
 } session;
 
@@ -48,16 +51,20 @@ static int64_t cells_of(const tw_tensor* tensor) {
   return cells;
 }
 
-// Machine code comes before PTX in the table, so it is preferred.
+// The first that should run here, from `image` on. The table has the newest machine code first, and PTX last.
+static const tw_cuda_image* next_image(const tw_cuda_program* program, int has, const tw_cuda_image* image) {
+  for (; image < program->images + program->image_count; ++image) {
+    const bool is_family = image->runs_on == TW_CUDA_THIS_FAMILY && has / 10 == image->capability / 10;
+    if (has == image->capability || (has > image->capability && (is_family || image->runs_on == TW_CUDA_ANY_LATER)))
+      return image;
+  }
+  return NULL;
+}
+
 static tw_status find_image(const tw_cuda_program* program, const tw_cuda_gpu* gpu, const tw_cuda_image** found,
                             char* error) {
   const int has = gpu->capability;
-  for (const tw_cuda_image* image = program->images; image < program->images + program->image_count; ++image) {
-    const bool is_family = image->runs_on == TW_CUDA_THIS_FAMILY && has / 10 == image->capability / 10;
-    *found = image;
-    if (has == image->capability || (has > image->capability && (is_family || image->runs_on == TW_CUDA_ANY_LATER)))
-      return TW_OK;
-  }
+  if ((*found = next_image(program, has, program->images))) return TW_OK;
   snprintf(
       error, TW_ERROR_SIZE,
       "%s was built for %s, and GPU %d is sm_%d; build it with a target that `tilewheel targets` lists for that GPU",
@@ -84,40 +91,44 @@ static int load_as_oldest_ptx(void** handle, const char* ptx) {
   return result;
 }
 
-static tw_status load(const session* s, module* _Atomic* place) {
-  const tw_cuda_image* image;
+static tw_status load(session* s, module* _Atomic* first) {
+  const tw_cuda_image *image, *next;
   tw_status status = find_image(s->program, s->gpu, &image, s->call->error);
   if (status) return status;
-  module* loaded = calloc(1, sizeof(module) + image->kernel_count * sizeof loaded->functions[0]);
-  if (!loaded) return tw_cuda_check(CU_OUT_OF_MEMORY, "load the kernel", s->call->error);
-  loaded->image = image;
-  const char *code = (const char*)image->code->data, *doing = "load the kernel";
-  int result = tw_cu.cuModuleLoadData(&loaded->handle, code);
+  void* handle;
+  const char* doing = "load the kernel";
+  int result = tw_cu.cuModuleLoadData(&handle, image->code->data);
+  // A chip can refuse its family's machine code, as Jetson's do.
+  while ((result == CU_NO_BINARY_FOR_GPU || result == CU_INVALID_IMAGE) &&
+         (next = next_image(s->program, s->gpu->capability, image + 1)))
+    result = tw_cu.cuModuleLoadData(&handle, (image = next)->code->data);
   if (result == CU_UNSUPPORTED_PTX_VERSION && image->runs_on == TW_CUDA_ANY_LATER) {
     doing = "load PTX from a newer CUDA than the driver's; update the driver, or build for this GPU's architecture";
-    result = load_as_oldest_ptx(&loaded->handle, code);
+    result = load_as_oldest_ptx(&handle, (const char*)image->code->data);
   }
-  status = tw_cuda_check(result, doing, s->call->error);
-  if (status)
-    free(loaded);
-  else
-    *place = loaded;
-  return status;
+  module* loaded = result ? NULL : calloc(1, sizeof(module) + image->kernel_count * sizeof loaded->functions[0]);
+  if (!loaded) return tw_cuda_check(result ? result : CU_OUT_OF_MEMORY, doing, s->call->error);
+  loaded->next = *first, loaded->context = s->context, loaded->image = image, loaded->handle = handle;
+  *first = s->module = loaded;
+  return TW_OK;
+}
+
+static module* find_module(module* each, uint64_t context) {
+  while (each && each->context != context) each = each->next;
+  return each;
 }
 
 // Whether or not it fails, end with tw_cuda_leave(s->is_pushed).
 static tw_status begin(session* s, tw_cuda_program* program, const tw_call* call) {
   *s = (session){.program = program, .call = call};
   tw_status status = tw_cuda_find_gpu(call->device, &s->gpu, call->error);
-  if (!status) status = tw_cuda_enter(s->gpu, &s->is_pushed, call->error);
+  if (!status) status = tw_cuda_enter(s->gpu, &s->is_pushed, &s->context, call->error);
   if (status) return status;
-  module* _Atomic* place = &program->modules[call->device.id];
-  if (!*place) {
-    pthread_mutex_lock(&loading);
-    if (!*place) status = load(s, place);
-    pthread_mutex_unlock(&loading);
-  }
-  s->module = *place;
+  module* _Atomic* first = &program->modules[call->device.id];
+  if ((s->module = find_module(*first, s->context))) return TW_OK;
+  pthread_mutex_lock(&loading);
+  if (!(s->module = find_module(*first, s->context))) status = load(s, first);
+  pthread_mutex_unlock(&loading);
   return status;
 }
 
@@ -252,7 +263,7 @@ static int32_t count_parts(const session* s, const tw_cuda_kernel* kernel, tw_cu
 
 // Memory that lasts for the launches between this and `give_back`: the graph's own during a capture, or else the pool's.
 static int borrow(const session* s, void* pool, int64_t bytes, void** workspace, bool* is_pooled) {
-  const int result = tw_cuda_graph_workspace(s->gpu, s->call->stream, bytes, workspace);
+  const int result = tw_cuda_graph_workspace(s->gpu, s->context, s->call->stream, bytes, workspace);
   *is_pooled = !result && !*workspace;
   return *is_pooled ? tw_cu.cuMemAllocFromPoolAsync(workspace, bytes, pool, s->call->stream) : result;
 }

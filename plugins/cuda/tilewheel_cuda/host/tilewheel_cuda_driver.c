@@ -8,9 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-// Code from NVRTC 13 needs a driver for CUDA 13.
-#define OLDEST_DRIVER 13000
-
 tw_cuda_driver tw_cu;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -37,10 +34,11 @@ static tw_status open_driver(char* error) {
   TW_CUDA_DRIVER_CALLS(X)
 #undef X
   if (tw_cu.cuDriverGetVersion) tw_cu.cuDriverGetVersion(&version);
-  if (!is_complete || version < OLDEST_DRIVER) {
-    snprintf(error, TW_ERROR_SIZE,
-             "the NVIDIA driver is for CUDA %d.%d, and these kernels need 13.0 (release 580) or later", version / 1000,
-             version % 1000 / 10);
+  // TW_CUDA_MAJOR is that of the NVRTC that built the kernels. Any driver of that major version loads them.
+  if (!is_complete || version / 1000 < TW_CUDA_MAJOR) {
+    snprintf(error, TW_ERROR_SIZE, "the NVIDIA driver is for CUDA %d.%d, and these kernels need %d.0 or later%s",
+             version / 1000, version % 1000 / 10, TW_CUDA_MAJOR,
+             version / 1000 == 12 && TW_CUDA_MAJOR > 12 ? "; update it, or build with tilewheel-cuda[cuda12]" : "");
     return TW_FAILED;
   }
   return tw_cuda_check(tw_cu.cuInit(0), "start the NVIDIA driver", error);
@@ -80,12 +78,22 @@ tw_status tw_cuda_find_gpu(tw_device device, const tw_cuda_gpu** gpu, char* erro
   return status;
 }
 
-tw_status tw_cuda_enter(const tw_cuda_gpu* gpu, int* is_pushed, char* error) {
-  void* current = NULL;
-  tw_cu.cuCtxGetCurrent(&current);
-  const int result = current == gpu->context ? 0 : tw_cu.cuCtxPushCurrent_v2(gpu->context);
-  *is_pushed = current != gpu->context && !result;
+static tw_status push_primary(const tw_cuda_gpu* gpu, int* is_pushed, char* error) {
+  const int result = tw_cu.cuCtxPushCurrent_v2(gpu->context);
+  *is_pushed = !result;
   return tw_cuda_check(result, "switch to the arguments' GPU", error);
+}
+
+tw_status tw_cuda_enter(const tw_cuda_gpu* gpu, int* is_pushed, uint64_t* context, char* error) {
+  void* current = NULL;
+  unsigned long long id;
+  int ordinal;
+  *is_pushed = 0, *context = 0;
+  tw_cu.cuCtxGetCurrent(&current);
+  if (current == gpu->context) return TW_OK;
+  if (!current || tw_cu.cuCtxGetDevice(&ordinal) || ordinal != gpu->ordinal || tw_cu.cuCtxGetId(current, &id))
+    return push_primary(gpu, is_pushed, error);
+  return *context = id + 1, TW_OK;
 }
 
 void tw_cuda_leave(int is_pushed) {
@@ -118,7 +126,7 @@ typedef struct workspace {
   const tw_cuda_gpu* gpu;
   void *data, *stream;
   size_t bytes;
-  uint64_t capture;
+  uint64_t context, capture;
   atomic_bool is_free;
 } workspace;
 
@@ -126,19 +134,19 @@ static workspace* workspaces;
 
 static void leave_workspace(void* own) { ((workspace*)own)->is_free = true; }
 
-static int add_workspace(const tw_cuda_gpu* gpu, size_t bytes, workspace** added) {
+static int add_workspace(const tw_cuda_gpu* gpu, uint64_t context, size_t bytes, workspace** added) {
   workspace* fresh = calloc(1, sizeof *fresh);
   if (!fresh) return CU_OUT_OF_MEMORY;
   fresh->bytes = 1 << 20;
   while (fresh->bytes < bytes) fresh->bytes *= 2;
   const int result = tw_cu.cuMemAlloc_v2(&fresh->data, fresh->bytes);
   if (result) return free(fresh), result;
-  fresh->gpu = gpu, fresh->is_free = true, fresh->next = workspaces;
+  fresh->gpu = gpu, fresh->context = context, fresh->is_free = true, fresh->next = workspaces;
   *added = workspaces = fresh;
   return 0;
 }
 
-int tw_cuda_graph_workspace(const tw_cuda_gpu* gpu, void* stream, size_t bytes, void** data) {
+int tw_cuda_graph_workspace(const tw_cuda_gpu* gpu, uint64_t context, void* stream, size_t bytes, void** data) {
   int status = 0, mode = CU_CAPTURE_MODE_RELAXED;
   uint64_t capture = 0;
   void *graph = NULL, *object;
@@ -150,9 +158,10 @@ int tw_cuda_graph_workspace(const tw_cuda_gpu* gpu, void* stream, size_t bytes, 
   workspace* found = NULL;
   for (workspace* each = workspaces; each; each = each->next) {
     const bool is_own = !each->is_free && each->capture == capture && each->stream == stream;
-    if (each->gpu == gpu && each->bytes >= bytes && (is_own || (each->is_free && !found))) found = each;
+    const bool fits = each->gpu == gpu && each->context == context && each->bytes >= bytes;
+    if (fits && (is_own || (each->is_free && !found))) found = each;
   }
-  if (!found) result = add_workspace(gpu, bytes, &found);
+  if (!found) result = add_workspace(gpu, context, bytes, &found);
   if (!result && found->is_free) {
     result = tw_cu.cuUserObjectCreate(&object, found, leave_workspace, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     if (!result) result = tw_cu.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
@@ -166,8 +175,9 @@ int tw_cuda_graph_workspace(const tw_cuda_gpu* gpu, void* stream, size_t bytes, 
 
 static tw_status enter_device(tw_device device, int* is_pushed, char* error) {
   const tw_cuda_gpu* gpu;
+  uint64_t context;
   const tw_status status = tw_cuda_find_gpu(device, &gpu, error);
-  return status ? status : tw_cuda_enter(gpu, is_pushed, error);
+  return status ? status : tw_cuda_enter(gpu, is_pushed, &context, error);
 }
 
 tw_status tw_cuda_allocate(const tw_call* call, size_t bytes, void** data) {
@@ -179,9 +189,12 @@ tw_status tw_cuda_allocate(const tw_call* call, size_t bytes, void** data) {
 }
 
 // Under unified addressing, which every 64-bit process has, the device sees pinned memory at the host's address.
+// It belongs to the primary context, since it outlasts the call's.
 tw_status tw_cuda_allocate_mapped(const tw_call* call, size_t bytes, void** data) {
   int is_pushed = 0, mode = CU_CAPTURE_MODE_RELAXED;
-  tw_status status = enter_device(call->device, &is_pushed, call->error);
+  const tw_cuda_gpu* gpu;
+  tw_status status = tw_cuda_find_gpu(call->device, &gpu, call->error);
+  if (!status) status = push_primary(gpu, &is_pushed, call->error);
   if (status) return status;
   tw_cu.cuThreadExchangeStreamCaptureMode(&mode);
   const int result = tw_cu.cuMemHostAlloc(data, bytes ? bytes : 1, CU_HOST_PORTABLE | CU_HOST_MAPPED);

@@ -7,7 +7,7 @@
 #define TW_CUDA_MAX_DEVICES 64
 
 // From cuda.h.
-enum { CU_OUT_OF_MEMORY = 2, CU_UNSUPPORTED_PTX_VERSION = 222 };
+enum { CU_OUT_OF_MEMORY = 2, CU_INVALID_IMAGE = 200, CU_NO_BINARY_FOR_GPU = 209, CU_UNSUPPORTED_PTX_VERSION = 222 };
 enum { CU_MULTIPROCESSOR_COUNT = 16, CU_CAPABILITY_MAJOR = 75, CU_CAPABILITY_MINOR = 76 };
 enum { CU_MAX_DYNAMIC_SHARED_BYTES = 8, CU_POOL_RELEASE_THRESHOLD = 4, CU_L2_PROMOTION_128 = 2 };
 enum { CU_PROGRAMMATIC_STREAM_SERIALIZATION = 6, CU_CAPTURE_MODE_RELAXED = 2 };
@@ -43,6 +43,8 @@ typedef struct {
   X(cuDeviceGet, (int*, int))                                                                                         \
   X(cuDeviceGetAttribute, (int*, int, int))                                                                           \
   X(cuDevicePrimaryCtxRetain, (void**, int))                                                                          \
+  X(cuCtxGetDevice, (int*))                                                                                           \
+  X(cuCtxGetId, (void*, unsigned long long*))                                                                         \
   X(cuCtxGetCurrent, (void**))                                                                                        \
   X(cuCtxPushCurrent_v2, (void*))                                                                                     \
   X(cuCtxPopCurrent_v2, (void**))                                                                                     \
@@ -88,8 +90,9 @@ tw_status tw_cuda_check(int result, const char* doing, char* error);
 
 tw_status tw_cuda_find_gpu(tw_device device, const tw_cuda_gpu** gpu, char* error);
 
-// Makes the GPU's context current. Pass what it gives in `is_pushed` to tw_cuda_leave.
-tw_status tw_cuda_enter(const tw_cuda_gpu* gpu, int* is_pushed, char* error);
+// Keeps the current context if it is on this GPU, and else makes the primary one current. `context` is then 0 for the
+// primary one, and for another a number that no later one has. Pass what it gives in `is_pushed` to tw_cuda_leave.
+tw_status tw_cuda_enter(const tw_cuda_gpu* gpu, int* is_pushed, uint64_t* context, char* error);
 void tw_cuda_leave(int is_pushed);
 
 // The pool that workspaces come from, which keeps up to `kept_bytes` between calls. NULL if the GPU has no pools.
@@ -98,7 +101,7 @@ void* tw_cuda_pool(const tw_cuda_gpu* gpu, uint64_t kept_bytes);
 // If the stream is being captured, sets `data` to memory that lasts as long as the graph and its instances.
 // Otherwise that is NULL. Launches of one capture on one stream share it.
 // A graph with allocation nodes could be instantiated only once.
-int tw_cuda_graph_workspace(const tw_cuda_gpu* gpu, void* stream, size_t bytes, void** data);
+int tw_cuda_graph_workspace(const tw_cuda_gpu* gpu, uint64_t context, void* stream, size_t bytes, void** data);
 
 // The members of tw_kernel_table that are the same for every program.
 tw_status tw_cuda_allocate(const tw_call* call, size_t bytes, void** data);

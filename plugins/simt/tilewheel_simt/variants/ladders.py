@@ -98,6 +98,7 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
     rungs = [
         replace(base, conditions=(f"{total} <= {n}{segments}",), lengths={axis: _typical(n), **long}, is_optional=True)
         for n in reversed((*_SHORT_TILINGS[base.is_aligned :], *[_VERY_LONG_ROW // 2] * is_loop))
+        if n >= (axis.typical or 0)
     ]
     host = host_expressions(program)
     for level in (levels[x] for x in across if host.keys() >= set(ir.bounds(levels[x]))):
