@@ -10,6 +10,7 @@ from pathlib import Path
 import gguf
 import torch
 from safetensors.torch import load_file
+from tilewheel.vendor import conda
 
 PREFIX = Path(__file__).parents[1] / ".llama-cpp"
 FORMATS = {
@@ -21,9 +22,7 @@ FORMATS = {
 def find_llama_bench() -> str:
     program = shutil.which("llama-bench") or str(PREFIX / "bin" / "llama-bench")
     if not Path(program).exists():
-        subprocess.run(
-            ["micromamba", "create", "-yq", "-p", PREFIX, "-c", "conda-forge", "llama.cpp=*=cpu*"], check=True
-        )
+        conda(PREFIX, "llama.cpp=*=cpu*")
     return program
 
 

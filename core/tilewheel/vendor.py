@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
 import contextlib
 import fcntl
+import functools
 import os
 import platform
 import shutil
@@ -49,18 +51,9 @@ class Installation:
         return self.home()
 
     def install(self) -> Path:
-        """Does nothing if it is there. An install that was cut short starts afresh."""
-        root = self.home()
-        root.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{root}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not self.is_installed():
-                if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("micromamba"):
-                    raise ConfigError(f"{self.command} needs x86-64 Linux, with micromamba on the PATH")
-                shutil.rmtree(root, ignore_errors=True)
-                self.fill(root)
-                (root / "ready").touch()
-        return root
+        if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+            raise ConfigError(f"{self.command} needs x86-64 Linux")
+        return fill_once(self.home(), self.fill)
 
     def main(self) -> None:
         argparse.ArgumentParser(prog=self.command, description=f"{self.description}, in {self.home()}.").parse_args()
@@ -68,6 +61,18 @@ class Installation:
             print(f"Installed {self.title} in {self.install()}")
         except (ConfigError, OSError) as error:
             sys.exit(f"error: {error}")
+
+
+def fill_once(root: Path, fill: Callable[[Path], None]) -> Path:
+    """Does nothing if the folder has been filled. One that was cut short starts afresh."""
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{root}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (root / "ready").exists():
+            shutil.rmtree(root, ignore_errors=True)
+            fill(root)
+            (root / "ready").touch()
+    return root
 
 
 def run_step(*command: object) -> None:
@@ -78,8 +83,37 @@ def run_step(*command: object) -> None:
         raise ConfigError(f"the set-up failed at `{' '.join(words)}`:\n{done.stdout[-3000:]}")
 
 
-def conda(action: str, prefix: Path, *packages: str) -> None:
-    run_step("micromamba", action, "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", *packages)
+def conda(prefix: Path, *packages: str, bare: Sequence[str] = (), subdir: str | None = None) -> None:
+    """Makes an environment of packages from conda-forge, and of the `bare` ones without what they depend on.
+
+    `subdir` names another platform than this one, as `linux-aarch64` does.
+    """
+    try:
+        import rattler
+    except ImportError:
+        raise ConfigError("the set-up needs py-rattler", hint="pip install py-rattler") from None
+
+    async def create() -> None:
+        target = rattler.Subdir(subdir) if subdir else rattler.Subdir.current()
+        solve = functools.partial(
+            rattler.solve,
+            ["conda-forge"],
+            platforms=[target, "noarch"],
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        records = await solve(packages)
+        if bare:
+            names = {rattler.MatchSpec(spec).name.normalized for spec in bare}
+            everything = await solve([*packages, *bare], locked_packages=records)
+            records += [record for record in everything if record.name.normalized in names]
+        await rattler.install(records, prefix, platform=target, execute_link_scripts=False, show_progress=False)
+
+    try:
+        asyncio.run(create())
+    except Exception as error:  # rattler's errors share no other base.
+        raise ConfigError(
+            f"the set-up could not get {', '.join([*packages, *bare])} from conda-forge: {error}"
+        ) from error
 
 
 class SimulatorError(RuntimeError):

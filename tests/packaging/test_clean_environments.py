@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from tilewheel.compiler import cache
+from tilewheel.vendor import conda, fill_once
 from uv import find_uv_bin
 
 UV = find_uv_bin()
@@ -51,19 +52,12 @@ def test_a_new_package_builds_installs_and_runs(run, wheel, repository, tmp_path
 
 
 def find_python(version):
-    """From PATH, pyenv or conda-forge. Failing those, the version alone, which has uv download one."""
+    """From PATH, pyenv or conda-forge."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     for found in filter(None, [shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*[0-9]/bin/python")]):
         if subprocess.run([found, "-V"], capture_output=True).returncode == 0:
             return found
-    if not shutil.which("micromamba"):
-        return version
-    prefix = cache.folder() / f"python{version}"
-    if not (prefix / "bin/python").exists():
-        subprocess.run(
-            ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"python={version}"], check=True
-        )
-    return prefix / "bin/python"
+    return fill_once(cache.folder() / f"python{version}", lambda root: conda(root, f"python={version}")) / "bin/python"
 
 
 @pytest.mark.parametrize(("builder", "other"), [("3.13", "3.10"), ("3.10", "3.13")])

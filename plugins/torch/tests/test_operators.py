@@ -282,8 +282,9 @@ def test_a_tensor_parallel_mlp_on_two_processes(site, tmp_path):
 
 @pytest.mark.full
 def test_the_same_build_on_another_pytorch_and_python_without_tilewheel(site, tmp_path):
-    packages = ["python=3.12", "pytorch-cpu=2.10", "numpy", "pytest"]
-    subprocess.run(["micromamba", "create", "-qy", "-p", tmp_path / "env", "-c", "conda-forge", *packages], check=True)
+    from tilewheel.vendor import conda  # The other Python imports this file too.
+
+    conda(tmp_path / "env", "python=3.12", "pytorch-cpu=2.10", "numpy", "pytest")
     environment = os.environ | {"LAYERS_SITE": str(site), "PYTHONPATH": str(HERE.parent)}
     subprocess.run(
         [tmp_path / "env/bin/python", "-m", "pytest", "-q", __file__, "-m", "not full"], env=environment, check=True

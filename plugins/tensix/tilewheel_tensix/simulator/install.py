@@ -11,14 +11,13 @@ GUEST = Path(__file__).with_name("guest")
 
 _METALIUM, _WOLFPINE = "0.59.0", "2.2"
 _LIBRARIES = ("python=3.10", "pip", "numpy<2", "libhwloc=2.11.2", "libnuma", "gmp", "mpfr", "mpc", "loguru", "networkx")
-_BARE = ("python-graphviz", "libboost-headers")
+_BARE = (f"tt-metalium={_METALIUM}", "python-graphviz", "libboost-headers")
 
 
 def _fill(root: Path) -> None:
     python = root / "env/bin/python"
-    conda("create", root / "env", *_LIBRARIES)
-    # Their dependencies would bring PyTorch and Graphviz itself, which nothing here calls.
-    conda("install", root / "env", "--no-deps", f"tt-metalium={_METALIUM}", *_BARE)
+    # The bare ones' dependencies would bring PyTorch and Graphviz itself, which nothing here calls.
+    conda(root / "env", *_LIBRARIES, bare=_BARE)
     run_step(python, "-I", "-m", "pip", "install", "--quiet", "--root-user-action=ignore", f"wolfpine=={_WOLFPINE}")
     run_step(python, "-I", GUEST / "mend.py", root)
 

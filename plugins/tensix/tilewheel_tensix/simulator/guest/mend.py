@@ -36,7 +36,7 @@ def mend_executable(path: Path) -> bool:
     image = bytearray(path.read_bytes())
     for offset, flags in edits:
         struct.pack_into("<I", image, offset, flags)
-    path.unlink()  # it is a hard link into micromamba's cache, which other environments share
+    path.unlink()  # it is a hard link into the package cache, which other environments share
     path.write_bytes(image)
     path.chmod(0o755)
     return True
