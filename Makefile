@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 PLUGIN_PROJECTS := $(wildcard plugins/*/pyproject.toml) examples/backend-opencl/pyproject.toml
 PACKAGES := core/tilewheel $(patsubst %/__init__.py,%,$(wildcard plugins/*/tilewheel_*/__init__.py))
-PACKAGES += examples/backend-opencl/tilewheel_opencl examples/llm/src/tilewheel_llm examples/training/src/tilewheel_training benchmarks
+PACKAGES += devtools examples/backend-opencl/tilewheel_opencl examples/llm/src/tilewheel_llm examples/training/src/tilewheel_training benchmarks
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 15 tests $(wildcard plugins/*/tests examples/*/tests)
 
 # Set-up leaves bytecode to be written on first import, which costs less than compiling all of PyTorch.

@@ -1,10 +1,13 @@
 import ctypes
 import mmap
+import platform
 
 import numpy as np
 import pytest
 import tilewheel as tw
 from tilewheel import Out, f32, kernel
+
+OWN_ARCHS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx2", "avx512"]
 
 
 @kernel
@@ -42,7 +45,7 @@ def between_guard_pages():
     return guarded_copy
 
 
-@pytest.fixture(scope="module", params=["generic", "avx2", "avx512"])
+@pytest.fixture(scope="module", params=["generic", *OWN_ARCHS])
 def target(request):
     return require(f"cpu:{request.param}")
 

@@ -12,6 +12,7 @@ import pytest
 import tilewheel as tw
 from tilewheel import Accumulate, Exclusive, Out, dims, f32, grid, i32, kernel, tiles, u8, zeros
 from tilewheel.testing.kernels.numbers import FUNCTIONS, math_functions
+from tilewheel_cpu.targets import find_target
 
 M, N = dims("M N")
 
@@ -211,3 +212,19 @@ def test_math_functions_are_within_4_ulp_over_the_whole_range(target):
             is_close = is_flushed | (np.abs(got - exact) <= 4 * np.spacing(np.abs(rounded)))
             is_right = is_close | (got == rounded) | (np.isnan(got) & np.isnan(exact))
             assert is_right.all(), (function, x[~is_right][:5])
+
+
+@pytest.mark.parametrize(
+    ("python", "archflags", "default"),
+    [
+        ("linux-aarch64", "", "neon"),
+        ("linux-riscv64", "", "generic"),
+        ("macosx-11.0-arm64", "-arch x86_64", "x86_64"),
+        ("macosx-11.0-universal2", "-arch arm64", "neon"),
+        ("macosx-11.0-universal2", "-arch arm64 -arch x86_64", "generic"),
+    ],
+)
+def test_plain_cpu_follows_the_platform_that_is_built_for(python, archflags, default, monkeypatch):
+    monkeypatch.setenv("_PYTHON_HOST_PLATFORM", python)
+    monkeypatch.setenv("ARCHFLAGS", archflags)
+    assert find_target(None).arch == default

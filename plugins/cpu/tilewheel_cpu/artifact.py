@@ -16,7 +16,7 @@ _FLAGS = ("-std=gnu11", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-
 _BUILT_ONCE = ("tw_cpu_launch.c", "tw_cpu_pool.c", "tw_cpu_quota.c", "tw_cpu_memory.c", "tw_cpu_coalescing.c")
 _BUILT_FOR_EACH_ISA = ("tw_cpu_lines.c", "tw_cpu_transpose.c", "tw_cpu_sums.c")
 _STAND_INS = {"bf16_pairs": "f32", "i8_quads": "i16_pairs", "u8_quads": "i16_pairs"}
-"""For the builds of tw_cpu_dot.c whose instructions only some AVX-512 processors have."""
+"""For the builds of tw_cpu_dot.c whose instructions only some AVX-512 and Arm processors have."""
 
 
 @functools.cache
@@ -27,8 +27,9 @@ def _runtime() -> Mapping[str, str]:
 
 def _dot_builds(kind: str, isa: str) -> list[str]:
     if kind in _STAND_INS:
-        return [kind] * (isa == "avx512") + _dot_builds(_STAND_INS[kind], isa)
-    return ["i32" if (kind, isa) == ("i16_pairs", "baseline") else kind]
+        own = [kind] if isa in ("avx512", "neon") else []
+        return own + _dot_builds(_STAND_INS[kind], isa)
+    return ["i32" if kind == "i16_pairs" and isa in ("baseline", "neon") else kind]
 
 
 def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions) -> NativeArtifact:

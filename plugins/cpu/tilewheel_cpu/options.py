@@ -19,7 +19,7 @@ class CpuOptions:
     threads: int | None = None
     """The most threads that a launch uses."""
     emulate_bf16_dot: bool = False
-    """Take the path for AVX-512's bf16 dot instruction without it, to test that path on other chips."""
+    """Take the path for the bf16 dot instruction of AVX-512 or Arm without it, to test that path on other chips."""
 
 
 def read_options(options: Options) -> CpuOptions:

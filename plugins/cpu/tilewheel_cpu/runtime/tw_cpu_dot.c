@@ -2,6 +2,21 @@
 //
 // A dot with many rows packs its right side into panels that stay in L2, and multiplies ROWS rows of the left side,
 // read where they lie, by one panel at a time. One with few rows streams the right side once, with no packing.
+
+// Arm's assemblers take an optional instruction only in a function that is marked for it. Clang's mark ends with the file.
+#if defined(__aarch64__) && defined(TW_DOT_bf16_pairs) && !defined(TW_EMULATE_BF16_DOT)
+#define ARM_EXTENSION "bf16"
+#elif defined(__aarch64__) && (defined(TW_DOT_i8_quads) || defined(TW_DOT_u8_quads))
+#define ARM_EXTENSION "dotprod"
+#endif
+#define PRAGMA_NOW(words) _Pragma(#words)
+#define PRAGMA(words) PRAGMA_NOW(words)
+#if defined(ARM_EXTENSION) && defined(__clang__)
+PRAGMA(clang attribute push(__attribute__((target(ARM_EXTENSION))), apply_to = function))
+#elif defined(ARM_EXTENSION)
+PRAGMA(GCC target("arch=armv8.2-a+" ARM_EXTENSION))
+#endif
+
 #include "tw_cpu_dot_lanes.h"
 #include "tw_cpu_launch.h"
 #include "tw_cpu_sums.h"
@@ -96,7 +111,7 @@ static void multiply_panels(const tw_cpu_dot* dot, window part, window next, con
       wanted.count &= -2;
       wanted.lines[wanted.count] = NULL;
 #if STEPS == 4
-      if (dot->right.element == LEFT_ELEMENT) find_biases(&s);
+      if (is_flipped(dot->right.element)) find_biases(&s);
 #endif
       multiply_strip(&s, part.count);
     }
@@ -168,3 +183,7 @@ void THIS_DOT(const tw_cpu_dot* dot) {
   tw_cpu_dot joined;
   multiply_wide(join_segments(dot, &joined) ? &joined : dot);
 }
+
+#if defined(ARM_EXTENSION) && defined(__clang__)
+#pragma clang attribute pop
+#endif

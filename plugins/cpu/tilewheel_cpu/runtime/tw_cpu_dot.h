@@ -51,14 +51,16 @@ void DOT(f64)(const tw_cpu_dot* dot);
 void DOT(i32)(const tw_cpu_dot* dot);
 // Which of them are linked goes by the build's name: CFLAGS may give any build more instructions.
 #define TW_RANK_baseline 0
-#define TW_RANK_avx2 1
-#define TW_RANK_avx512 2
+#define TW_RANK_neon 1
+#define TW_RANK_avx2 2
+#define TW_RANK_avx512 3
+#define TW_NEON (JOIN(TW_RANK, TW_ISA) == TW_RANK_neon)
 #if JOIN(TW_RANK, TW_ISA) >= TW_RANK_avx2
 void DOT(i16_pairs)(const tw_cpu_dot* dot);
 #else
 INLINE void DOT(i16_pairs)(const tw_cpu_dot* dot) { DOT(i32)(dot); }
 #endif
-#if JOIN(TW_RANK, TW_ISA) == TW_RANK_avx512
+#if JOIN(TW_RANK, TW_ISA) == TW_RANK_avx512 || TW_NEON
 void DOT(bf16_pairs)(const tw_cpu_dot* dot);
 void DOT(i8_quads)(const tw_cpu_dot* dot);
 void DOT(u8_quads)(const tw_cpu_dot* dot);

@@ -16,7 +16,7 @@ static int64_t find_run(const tw_cpu_dot* dot, int64_t bytes) {
 
 INLINE bool are_runs(const void* const* lines, int64_t rows, int64_t run, int64_t bytes) {
   pointers expected = *(const pointers*)lines, differences = {0};
-  for (int64_t s = 1; s < run; ++s) differences |= *(const pointers*)(lines + s * rows) ^ (expected += bytes);
+  for (int64_t s = 1; s < run; ++s) differences |= *(const pointers*)(lines + s * rows) ^ (expected += (uintptr_t)bytes);
   uintptr_t any = 0;
   UNROLLED(i, POINTERS) any |= differences[i];
   return !any;

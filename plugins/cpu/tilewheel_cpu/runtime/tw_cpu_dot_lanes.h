@@ -128,10 +128,16 @@ INLINE vector read_across(tw_cpu_element element, const void* const* lines, int6
 #endif
 }
 
+#if TW_NEON
+#include "tw_cpu_dot_neon.h"
+#endif
+
 INLINE vector multiply_add(vector sum, vector left, vector right) {
 #if defined(TW_DOT_bf16_pairs) && defined(TW_EMULATE_BF16_DOT)
   return sum + (vector)((vu32)left & 0xffff0000) * (vector)((vu32)right & 0xffff0000) +
          (vector)((vu32)left << 16) * (vector)((vu32)right << 16);
+#elif TW_NEON && STEPS > 1
+  __asm__(ARM_DOT " %0.4s, %1" ARM_STEPS ", %2" ARM_STEPS : "+w"(sum) : "w"(left), "w"(right));
 #elif defined(TW_DOT_bf16_pairs)
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #elif defined(TW_DOT_i16_pairs)
@@ -149,10 +155,11 @@ INLINE vector multiply_add(vector sum, vector left, vector right) {
 }
 
 #if STEPS == 4
-// The instruction multiplies signed bytes by unsigned ones. So a right side of the left side's type is packed with its
-// top bits flipped, which moves it by 128, and what that adds to a row's sums is taken off again.
+// x86 multiplies signed bytes by unsigned ones, and Arm those of one type. A right side of the wrong type is packed with
+// its top bits flipped, which moves it by 128, and what that adds to a row's sums is taken off again.
+INLINE bool is_flipped(tw_cpu_element element) { return TW_NEON ? element != LEFT_ELEMENT : element == LEFT_ELEMENT; }
 #define TOP_BITS splat((number)0x80808080)
-INLINE vector as_packed(tw_cpu_element element, vector x) { return element == LEFT_ELEMENT ? x ^ TOP_BITS : x; }
+INLINE vector as_packed(tw_cpu_element element, vector x) { return is_flipped(element) ? x ^ TOP_BITS : x; }
 
 INLINE number bias_of(const number* row, int64_t lanes) {
   vector sum = {0};

@@ -32,8 +32,29 @@ static void find_biases(strip* s) {
 // GCC would write a sum over a factor that is no longer needed, and then move it back.
 #ifdef __FMA__
 #define KEEP(x) __asm__ volatile("" : : "v"(x))
+#elif TW_NEON
+#define KEEP(x) __asm__ volatile("" : : "w"(x))
 #else
 #define KEEP(x) (void)(x)
+#endif
+
+#ifdef MULTIPLIES_BY_LANE
+// Takes L steps. Of Arm's 32 registers, 24 hold sums, six hold L steps of a row each, and two pass the panel through.
+INLINE const number* take_steps_by_lane(const int height, const int width, vector sums[ROWS][VECTORS],
+                                        const number* const* rows, int64_t k, const number* panel, int64_t between_lanes) {
+  vector left[ROWS];
+  UNROLLED(i, height) left[i] = load_in_order(rows[i] + k);
+  UNROLLED(lane, L) {
+    UNROLLED(j, width) {
+      const vector right = load_in_order(panel + j * L);
+      UNROLLED(i, height) sums[i][j] = multiply_add_lane(sums[i][j], left[i], lane, right);
+      KEEP(right);
+    }
+    panel += between_lanes;
+  }
+  UNROLLED(i, height) KEEP(left[i]);
+  return panel;
+}
 #endif
 
 INLINE void multiply_strip_of(const int height, const int width, const int unroll, strip* s) {
@@ -69,6 +90,12 @@ INLINE void multiply_strip_of(const int height, const int width, const int unrol
           __builtin_prefetch(*wanted++, 0, 2);
           if (unroll > 1 && s->is_hurried) __builtin_prefetch(*wanted++, 0, 2);
         }
+#ifdef MULTIPLIES_BY_LANE
+        if (unroll > 1) {
+          UNROLLED(u, unroll / L) panel = take_steps_by_lane(height, width, sums, rows, k + u * L, panel, between_lanes);
+          continue;
+        }
+#endif
         UNROLLED(u, unroll) {
           vector right[VECTORS];
           UNROLLED(j, width) right[j] = ((const vector*)panel)[j];

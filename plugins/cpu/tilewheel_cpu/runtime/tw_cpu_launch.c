@@ -8,6 +8,10 @@
 #include <time.h>
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 tw_cpu_level tw_cpu_isa;
@@ -30,6 +34,17 @@ static tw_cpu_level host_level(void) {
   tw_cpu_has_bf16_dot = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1;
   tw_cpu_has_byte_dot = __builtin_cpu_supports("avx512vnni");
   return TW_CPU_AVX512;
+#elif defined(__aarch64__) && defined(__linux__)
+  // HWCAP_ASIMDDP and HWCAP2_BF16, which older headers lack.
+  tw_cpu_has_byte_dot = getauxval(AT_HWCAP) >> 20 & 1;
+  tw_cpu_has_bf16_dot = getauxval(AT_HWCAP2) >> 14 & 1;
+  return TW_CPU_BASELINE;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  // Apple's cores that have BFDOT get less done with it than with f32 instructions.
+  int has_it = 0;
+  size_t size = sizeof has_it;
+  tw_cpu_has_byte_dot = sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_it, &size, NULL, 0) == 0 && has_it;
+  return TW_CPU_BASELINE;
 #else
   return TW_CPU_BASELINE;
 #endif

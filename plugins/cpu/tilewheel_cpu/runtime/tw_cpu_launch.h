@@ -16,6 +16,7 @@ tw_status tw_cpu_init(char* error);
 
 // For a kernel that was built for one level alone.
 #define tw_cpu_runs_baseline NULL
+#define tw_cpu_runs_neon NULL
 tw_status tw_cpu_runs_avx2(tw_device device, char* error);
 tw_status tw_cpu_runs_avx512(tw_device device, char* error);
 

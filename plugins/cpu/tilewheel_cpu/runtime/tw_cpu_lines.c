@@ -166,7 +166,7 @@ void tw_cpu_read_lines(const void** lines, const tw_cpu_line* along, const tw_cp
     const uintptr_t first = (uintptr_t)r.data + along->first * along->bytes;
     pointers starts = POINTER_LANES * (uintptr_t)r.pitch + first;
     int64_t i = r.begin;
-    for (; i + POINTERS <= r.end; i += POINTERS, starts += POINTERS * r.pitch) *(pointers*)(lines + i) = starts;
+    for (; i + POINTERS <= r.end; i += POINTERS, starts += POINTERS * (uintptr_t)r.pitch) *(pointers*)(lines + i) = starts;
     for (; i < r.end; ++i) lines[i] = (const void*)(first + (i - r.begin) * r.pitch);
     return;
   }

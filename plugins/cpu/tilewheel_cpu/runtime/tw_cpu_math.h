@@ -23,6 +23,8 @@ INLINE vf32 clamp(vf32 x, f32 low, f32 high) {
   __asm__("vmaxps %0, %1, %0" : "+v"(x) : "v"(splat_f32(low)));
   __asm__("vminps %0, %1, %0" : "+v"(x) : "v"(splat_f32(high)));
   return x;
+#elif defined(__aarch64__)
+  return minimum_vf32(maximum_vf32(x, splat_f32(low)), splat_f32(high));
 #else
   return where_vf32(x < low, splat_f32(low), where_vf32(x > high, splat_f32(high), x));
 #endif
@@ -143,6 +145,17 @@ INLINE vf32 cos_vf32(vf32 x) { return where_vf32(x == 0, splat_f32(1), shifted_s
     return x;                                                 \
   }                                                           \
   IN_F64(op)
+#elif defined(__aarch64__)
+#define ARM_sqrt "fsqrt"
+#define ARM_floor "frintm"
+#define ARM_ceil "frintp"
+#define DEFINE_EXACT(op, instruction, modes)                  \
+  INLINE f32 op##_f32(f32 x) { return __builtin_##op##f(x); } \
+  INLINE vf32 op##_vf32(vf32 x) {                             \
+    __asm__(ARM_##op " %0.4s, %0.4s" : "+w"(x));              \
+    return x;                                                 \
+  }                                                           \
+  FROM_LIBM(op, f64, )
 #else
 #define DEFINE_EXACT(op, instruction, modes) FROM_LIBM(op, f32, f) FROM_LIBM(op, f64, )
 #endif

@@ -62,6 +62,17 @@ INLINE vu16 to_f16_vf32(vf32 x) {
   __asm__("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));
   return narrow;
 }
+#elif defined(__aarch64__)
+INLINE vf32 from_f16_vu16(vu16 x) {
+  vf32 wide;
+  __asm__("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(x));
+  return wide;
+}
+INLINE vu16 to_f16_vf32(vf32 x) {
+  vu16 narrow;
+  __asm__("fcvtn %0.4h, %1.4s" : "=w"(narrow) : "w"(x));
+  return narrow;
+}
 #else
 INLINE vf32 from_f16_vu16(vu16 x) { return from_minifloat(widen_vu16(x), 5, 10, true); }
 INLINE vu16 to_f16_vf32(vf32 x) { return narrow_u16(to_minifloat(x, 5, 10, true)); }
@@ -128,6 +139,15 @@ DEFINE_FLOAT(f64, u64, )
     vf32 extreme;                                                        \
     __asm__(instruction " %2, %1, %0" : "=v"(extreme) : "v"(x), "v"(y)); \
     return (vf32)((vi32)extreme | (x != x));                             \
+  }
+#elif defined(__aarch64__)
+// Arm's pass on a NaN from either side.
+#define ARM_maximum "fmax"
+#define ARM_minimum "fmin"
+#define DEFINE_EXTREME_VF32(op, instruction, beats)                           \
+  INLINE vf32 op##_vf32(vf32 x, vf32 y) {                                     \
+    __asm__(ARM_##op " %0.4s, %1.4s, %2.4s" : "=w"(x) : "w"(x), "w"(y));      \
+    return x;                                                                 \
   }
 #else
 #define DEFINE_EXTREME_VF32(op, instruction, beats) \
