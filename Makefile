@@ -3,22 +3,30 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV := .venv-demo
 BIN := $(VENV)/bin
+TOOLS := .tools
+export PATH := $(PATH):$(abspath $(TOOLS))/bin
 
 PLUGIN_PROJECTS := $(wildcard plugins/*/pyproject.toml) examples/backend-opencl/pyproject.toml
 PACKAGES := core/tilewheel $(patsubst %/__init__.py,%,$(wildcard plugins/*/tilewheel_*/__init__.py))
 PACKAGES += devtools examples/backend-opencl/tilewheel_opencl examples/llm/src/tilewheel_llm examples/training/src/tilewheel_training benchmarks
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 15 tests $(wildcard plugins/*/tests examples/*/tests)
+FAST_TESTS := tests/test_frontend.py tests/test_ir.py tests/test_interpreter.py tests/test_kernel_errors.py tests/test_functions.py
+FAST_TESTS += tests/test_signatures.py tests/test_chip_passes.py tests/call/test_backends.py tests/released/test_released.py
+FAST_TESTS += tests/packaging/test_build_errors.py plugins/simt/tests plugins/tensix/tests/test_verifier.py
 
 # Set-up leaves bytecode to be written on first import, which costs less than compiling all of PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-all sanitize bench lint setup simulator
+.PHONY: demo docs check test test-all sanitize bench lint setup simulator
 
 demo:
 	$(PYTHON) -m venv $(DEMO_VENV)
 	$(DEMO_VENV)/bin/pip install --quiet .
 	$(DEMO_VENV)/bin/pip install --quiet --no-build-isolation ./examples/kernels
 	$(DEMO_VENV)/bin/python examples/kernels/demo.py
+
+check: lint
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not full" $(FAST_TESTS)
 
 test: lint simulator
 	$(PYTEST) -m "not full"
@@ -45,20 +53,26 @@ docs: setup
 	$(BIN)/zensical build
 
 lint: setup
+	$(TOOLS)/bin/actionlint .github/workflows/*.yml
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(PACKAGES)
 	$(BIN)/lint-imports --no-cache
 
-# Needs micromamba, and does nothing the second time.
+# Does nothing the second time.
 simulator: setup
 	$(BIN)/tilewheel-tensix-setup
 	$(BIN)/tilewheel-dm-setup
+	$(BIN)/python -m devtools.arm
 
-setup: $(VENV)/installed
+setup: $(VENV)/installed $(TOOLS)/installed
+
+$(TOOLS)/installed: devtools/programs.py | $(VENV)/installed
+	$(BIN)/python -m devtools.programs $(TOOLS)
+	echo > $@
 
 # A plugin lists what its tests need under the extra `test`.
 $(VENV)/installed: pyproject.toml $(PLUGIN_PROJECTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -e ".[dev]" $(patsubst %/pyproject.toml,-e "%[test]",$(PLUGIN_PROJECTS))
-	touch $@
+	echo > $@

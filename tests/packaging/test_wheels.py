@@ -325,7 +325,7 @@ def test_the_stub_types_the_calls(project, run):
 @pytest.mark.skipif(sys.platform != "linux", reason="auditwheel is for Linux")
 def test_a_cpu_wheel_passes_auditwheel_and_abi3audit(project, run):
     wheel = project.build(settings={"tilewheel.targets": ["cpu"]})
-    (report,) = json.loads(run("sh", "-c", '"$0" -m abi3audit --report "$1" 2>/dev/null', sys.executable, wheel))[
+    (report,) = json.loads(run("/bin/sh", "-c", '"$0" -m abi3audit --report "$1" 2>/dev/null', sys.executable, wheel))[
         "specs"
     ].values()
     assert [extension["result"]["is_abi3_baseline_compatible"] for extension in report["wheel"]] == [True]
