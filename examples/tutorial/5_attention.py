@@ -22,7 +22,7 @@ if __name__ == "__main__":
     import numpy as np
 
     q, k, v = np.random.default_rng(0).standard_normal((3, 2, 300, 64), np.float32)
-    e = np.tril(np.exp(q @ k.mT / 8))
+    e = np.tril(np.exp(q @ k.swapaxes(-1, -2) / 8))
     print("matches NumPy:", np.allclose(attention(q, k, v), e / e.sum(-1, keepdims=True) @ v, atol=1e-5))
 
     # With the identity for v, the output is the weights themselves.

@@ -34,7 +34,8 @@ class _Copy:
         array, size = array if array.flags.aligned and array.size else array.copy(), array.itemsize
         backwards = tuple(dimension for dimension, stride in enumerate(array.strides) if stride < 0)
         forwards = np.flip(array, backwards) if backwards else array
-        low, high = np.lib.array_utils.byte_bounds(forwards) if array.size else (0, 0)
+        low = forwards.ctypes.data if array.size else 0
+        high = low + size + int(np.dot(forwards.strides, np.subtract(array.shape, 1))) if array.size else 0
         start = _GUARD_BYTES + low % 16
         host = np.full(start + high - low + _GUARD_BYTES, 255, np.uint8)
         np.ndarray(array.shape, array.dtype, host, start, forwards.strides if array.size else None)[...] = forwards

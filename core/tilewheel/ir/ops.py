@@ -59,16 +59,22 @@ def _shift_right(x: Array, count: Array) -> Array:
     return np.where(_unsigned(count) < 8 * x.itemsize, x >> count, np.where(x < 0, ~np.zeros_like(x), 0))
 
 
+def _set_bits(bits: Array) -> Array:
+    """NumPy 1 has no `bitwise_count`."""
+    octets = np.array(bits, order="C")[..., None].view(np.uint8)
+    return np.asarray(np.unpackbits(octets, axis=-1).sum(-1))
+
+
 def _leading_zeros(x: Array) -> Array:
     smeared = _unsigned(x)
     for step in (1, 2, 4, 8, 16, 32)[: 5 + (x.itemsize == 8)]:
         smeared = smeared | smeared >> step
-    return np.asarray(np.bitwise_count(~smeared))
+    return _set_bits(~smeared)
 
 
 def _first_set(x: Array) -> Array:
     bits = _unsigned(x)
-    return np.where(bits == 0, 0, np.bitwise_count(bits ^ (bits - 1)))
+    return np.where(bits == 0, 0, _set_bits(bits ^ (bits - 1)))
 
 
 def _reverse_bits(x: Array) -> Array:
@@ -121,7 +127,7 @@ _ROWS = (
     Op("floor", 1, "float", np.floor, doc="The largest whole number that is at most x, as a float."),
     Op("ceil", 1, "float", np.ceil, doc="The smallest whole number that is at least x, as a float."),
     Op("isnan", 1, "float", np.isnan, boolean, doc="Whether x is NaN."),
-    Op("popcount", 1, "integer", lambda x: np.bitwise_count(_unsigned(x)), doc="The number of set bits in x."),
+    Op("popcount", 1, "integer", lambda x: _set_bits(_unsigned(x)), doc="The number of set bits in x."),
     Op("clz", 1, "integer", _leading_zeros, doc="The number of leading zero bits in x: its width for 0."),
     Op("ffs", 1, "integer", _first_set, doc="The place of the lowest set bit in x, from 1; 0 for 0."),
     Op("reverse_bits", 1, "integer", _reverse_bits, doc="x with its bits in the opposite order."),
@@ -234,4 +240,8 @@ def apply(op: str, dtype: DType, args: Sequence[Array]) -> Array:
             return convert(args[0], dtype)
         if op == "bitcast":
             return args[0].view(dtype.numpy)
+        if any(np.ndim(arg) == 0 for arg in args):
+            # NumPy 1 promotes what has no dimensions by its value, so that `u32(1) - 1` would be an i64.
+            result = OPS[op].meaning(*(np.asarray(arg)[None] for arg in args))
+            return np.asarray(result)[0, ...].astype(dtype.numpy, copy=False)
         return np.asarray(OPS[op].meaning(*args)).astype(dtype.numpy, copy=False)

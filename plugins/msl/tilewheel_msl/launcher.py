@@ -22,7 +22,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
+
+# NumPy 2 moved it.
+byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds
 
 SOURCE, LIBRARY, MANIFEST = "kernels.metal", "kernels.metallib", "manifest.json"
 DLPACK_DEVICE = 8

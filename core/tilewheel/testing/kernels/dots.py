@@ -170,7 +170,9 @@ def window_attention(q: T[B, S, D], k: T[B, S, D], v: T[B, S, D], out: Out[T[B, 
 
 def window_attention_reference(q, k, v):
     distance = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
-    weights = np.exp(30 * np.tanh(q @ k.mT / np.sqrt(q.shape[2]) / 30)) * ((distance >= 0) & (distance < 20))
+    weights = np.exp(30 * np.tanh(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[2]) / 30)) * (
+        (distance >= 0) & (distance < 20)
+    )
     return weights @ v / weights.sum(2, keepdims=True)
 
 
@@ -239,7 +241,12 @@ CASES = [
         ragged=sides(f32, (3, 37, 45), (3, 45, 70)),
         bf16=sides(bf16, (2, 136, 128), (2, 128, 72)),
     ),
-    *cases(batch_axis_product, "batch axes", lambda a, b: b @ a.mT, ragged=sides(f32, (5, 19, 40), (5, 23, 40))),
+    *cases(
+        batch_axis_product,
+        "batch axes",
+        lambda a, b: b @ a.swapaxes(-1, -2),
+        ragged=sides(f32, (5, 19, 40), (5, 23, 40)),
+    ),
     *cases(matrix_vector, "dots", np.matmul, ragged=sides(f32, (70, 133), (133,)), bf16=sides(bf16, (37, 512), (512,))),
     *cases(row_dots, "batch axes", lambda a, b: (a * b).sum(1), ragged=sides(f32, (37, 133), (37, 133))),
     *cases(

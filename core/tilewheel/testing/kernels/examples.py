@@ -19,14 +19,14 @@ def linear_gelu(a, b, bias):
 
 
 def causal_attention(q, k, v):
-    return softmax(np.where(np.tri(q.shape[2]), q @ k.mT / np.sqrt(q.shape[3]), -np.inf)) @ v
+    return softmax(np.where(np.tri(q.shape[2]), q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[3]), -np.inf)) @ v
 
 
 def paged_decode(q, k_pool, v_pool, table, length):
     out = np.zeros_like(q)
     for b, pages in enumerate(table):
         k, v = (pool[pages].reshape(-1, *pool.shape[2:])[: length[b]].swapaxes(0, 1) for pool in (k_pool, v_pool))
-        out[b] = softmax(q[b] @ k.mT / np.sqrt(q.shape[3])) @ v
+        out[b] = softmax(q[b] @ k.swapaxes(-1, -2) / np.sqrt(q.shape[3])) @ v
     return out
 
 

@@ -185,7 +185,7 @@ def subgroup_sum(x: f32[B, N], out: Accumulate[f32[B]]):
 
 CASES = [
     *cases(tree_sum, "threads", lambda x: x.sum(1), plain=lambda d: (d.floats(3, 64),)),
-    *cases(shared_transpose, "threads", lambda x: x.mT + 1, plain=lambda d: (d.floats(3, 5, 7),)),
+    *cases(shared_transpose, "threads", lambda x: x.swapaxes(-1, -2) + 1, plain=lambda d: (d.floats(3, 5, 7),)),
     *cases(collatz, "threads", np.vectorize(collatz_steps), ragged=lambda d: (d.integers(61, low=1, high=26),)),
     *cases(
         integer_atomics, "atomics", integer_atomics_reference, i32=integer_atomics_of(i32), u32=integer_atomics_of(u32)

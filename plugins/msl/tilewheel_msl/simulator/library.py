@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import tilewheel
-from numpy.lib.array_utils import byte_bounds
 from tilewheel.ir import MAX_THREADS, Array
 
+from tilewheel_msl.launcher import byte_bounds
 from tilewheel_msl.simulator import toolchain
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\])*"', re.DOTALL)
