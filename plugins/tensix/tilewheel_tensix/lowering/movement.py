@@ -114,8 +114,17 @@ def _runs_along(access: Load | Store, axis: Axis | None, place: int) -> bool:
     if axis is None:
         return True
     moved = [at - len(access.indices) for at, index in enumerate(access.indices) if axis in index.axes]
-    form = analysis.affine(access.indices[place]) if moved == [place] else None
-    return bool(form and form.is_linear and axis in form.coefficients and form.coefficients[axis].constant == 1)
+    return moved == [place] and _follows(access.indices[place], axis)
+
+
+def _follows(index: Value, axis: Axis) -> bool:
+    """Whether it is `axis` plus terms that do not vary along that, whatever they do along other axes."""
+    if (form := analysis.affine(index)) and form.is_linear:
+        return axis in form.coefficients and form.coefficients[axis].constant == 1
+    if not (isinstance(index, Map) and index.op in ("add", "sub")):
+        return False
+    moving = [arg for arg in index.args if axis in arg.axes]
+    return len(moving) == 1 and (index.op == "add" or moving[0] is index.args[0]) and _follows(moving[0], axis)
 
 
 def _transfer(

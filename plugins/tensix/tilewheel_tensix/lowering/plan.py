@@ -92,6 +92,7 @@ class _Planner:
         self._lengths: dict[Level, int] = {}
         self._stepped = _stepped_axes(program)
         self._guess = max((self._known[extent] for each in program.operands for extent in each.extents), default=1)
+        self._reaches = {axis: self._find_reach(axis) for axis, x in self._levels.items() if not self._is_fixed(x)}
         self._work: Counter[tuple[tuple[Axis, ...], tuple[Level, ...], Load | Store | Dot | None]] = Counter()
         for node, around in ir.walk_nested(program.grid.body):
             if isinstance(node, Value | Store):
@@ -132,9 +133,19 @@ class _Planner:
                 elif self._is_fixed(level):
                     size = min(size, max(1, self._length(level)))
                 elif axis not in given:
-                    size = min(size, tiles_in(self._guess) * TILE)
+                    size = min(size, tiles_in(self._reaches[axis]) * TILE)
                 sizes[axis] = size
             yield sizes
+
+    def _find_reach(self, axis: Axis) -> int:
+        """Of an axis whose bounds are not known before the launch: the longest extent that it indexes by itself."""
+        extents = [
+            self._known[extent]
+            for access in ir.nodes_of(self._program, Load, Store)
+            for index, extent in zip(access.indices, access.memory.extents, strict=True)
+            if isinstance(index, ir.Index) and index.axis is axis
+        ]
+        return max(extents, default=self._guess)
 
     def _is_fixed(self, level: Level) -> bool:
         return all(bound in self._known for bound in ir.bounds(level))
