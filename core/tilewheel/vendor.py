@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 import contextlib
 import fcntl
-import functools
+import importlib.util
 import os
 import platform
 import shutil
@@ -88,32 +87,10 @@ def conda(prefix: Path, *packages: str, bare: Sequence[str] = (), subdir: str | 
 
     `subdir` names another platform than this one, as `linux-aarch64` does.
     """
-    try:
-        import rattler
-    except ImportError:
-        raise ConfigError("the set-up needs py-rattler", hint="pip install py-rattler") from None
-
-    async def create() -> None:
-        target = rattler.Subdir(subdir) if subdir else rattler.Subdir.current()
-        solve = functools.partial(
-            rattler.solve,
-            ["conda-forge"],
-            platforms=[target, "noarch"],
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        records = await solve(packages)
-        if bare:
-            names = {rattler.MatchSpec(spec).name.normalized for spec in bare}
-            everything = await solve([*packages, *bare], locked_packages=records)
-            records += [record for record in everything if record.name.normalized in names]
-        await rattler.install(records, prefix, platform=target, execute_link_scripts=False, show_progress=False)
-
-    try:
-        asyncio.run(create())
-    except Exception as error:  # rattler's errors share no other base.
-        raise ConfigError(
-            f"the set-up could not get {', '.join([*packages, *bare])} from conda-forge: {error}"
-        ) from error
+    if not importlib.util.find_spec("rattler"):
+        raise ConfigError("the set-up needs py-rattler", hint="pip install py-rattler")
+    options = [*(f"--bare={spec}" for spec in bare), *[f"--subdir={subdir}"] * bool(subdir)]
+    run_step(sys.executable, "-m", "tilewheel.conda", prefix, *packages, *options)
 
 
 class SimulatorError(RuntimeError):
