@@ -40,6 +40,15 @@ def product(a: bf16[M, K], b: bf16[K, N], out: Out[bf16[M, N]]):
         for k in tiles(K):
             acc += a[m, k] @ b[k, n]
         out[m, n] = acc
+
+
+@kernel
+def windowed(a: bf16[M, K], b: bf16[K, N], share: f32, out: InOut[bf16[M, N]]):
+    for m, n in grid(tiles(i32(M * share)), tiles(N)):
+        acc = zeros(m, n)
+        for k in tiles(K):
+            acc += a[m, k] @ b[k, n]
+        out[m, n] = acc
 """
 
 
@@ -83,3 +92,8 @@ def test_a_gpu_says_its_path_blocks_and_tiles(explain):
     assert "fed by the copy engine from padded copies of a" in odd and "slow" not in odd
     odd = explain("product", "cuda:sm_80", "M=4096", "N=4096", "K=4095")
     assert "rows of `a` have 8,190 bytes, no multiple of 16" in odd
+
+
+def test_a_bound_that_the_launcher_cannot_work_out_does_not_shrink_the_tiles(explain):
+    found = explain("windowed", "cuda:sm_90a", "share=1", "M=4096", "N=4096", "K=4096")
+    assert min(map(int, re.search(r"tiles +m=(\d+), n=(\d+)", found).groups())) >= 128

@@ -119,7 +119,7 @@ def print_tables(
 ) -> str:
     """The C file that defines the program's `tw_kernel_table`. `limit` says why a call might fit no kernel."""
     lines = ['#include "tilewheel_cuda_tables.h"', ""]
-    images = []
+    images: list[tuple[str, int, str, str, int]] = []
     for chip, own in launches.items():
         names = [f"{chip.arch}_{place}" for place in range(len(own))]
         for launch, name in zip(own, names, strict=True):

@@ -27,7 +27,7 @@ from tilewheel_simt.variants.levels import (
 )
 
 _BAND_ROWS = 2048
-_UNKNOWN_STEPS = 256
+_UNKNOWN_STEPS, _UNKNOWN_TILE = 256, 64
 
 
 @dataclass(frozen=True)
@@ -62,16 +62,17 @@ def host_count(facts: Facts, levels: list[GridLevel], cluster: Cluster | None = 
 
 
 def _guess(facts: Facts, level: GridLevel) -> str:
-    """A ragged level is taken to fill the extent along which it stores. Groups that it does not index share that."""
+    """A tiled level is taken to fill the extent along which it stores. Groups that it does not index share that."""
     program = facts.schedule.program
-    if isinstance(level, ir.Tiles) and level is ragged_level(program):
-        groups = group_levels(program)
-        for store in ir.nodes_of(program, ir.Store):
-            sharing = host_count(facts, [group for group in groups if ir.level_variable(group) not in store.indices])
-            for index, extent in zip(store.indices, store.memory.extents, strict=True):
-                if index.axes == (level.axis,) and extent in facts.host:
-                    return f"maximum(1, steps(0, {facts.host[extent]}, {sharing} * {facts.schedule.sizes[level.axis]}))"
-    return str(_UNKNOWN_STEPS)
+    if not isinstance(level, ir.Tiles):
+        return str(_UNKNOWN_STEPS)
+    groups, size = group_levels(program) if level is ragged_level(program) else [], facts.schedule.sizes[level.axis]
+    for store in ir.nodes_of(program, ir.Store):
+        sharing = host_count(facts, [group for group in groups if ir.level_variable(group) not in store.indices])
+        for index, extent in zip(store.indices, store.memory.extents, strict=True):
+            if index.axes == (level.axis,) and extent in facts.host:
+                return f"maximum(1, steps(0, {facts.host[extent]}, {sharing} * {size}))"
+    return str(max(1, _UNKNOWN_STEPS * _UNKNOWN_TILE // size))
 
 
 def _banded(schedule: Schedule, levels: list[GridLevel]) -> tuple[ir.Tiles, ir.Tiles] | None:
