@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib import resources
 from weakref import WeakKeyDictionary
 
@@ -88,6 +89,9 @@ def _launches_by_chip(program: ir.Program, target: CudaTarget, settings: Setting
 
 def _launches(program: ir.Program, gpu: Machine, chip: Chip, settings: Settings) -> list[Launch]:
     pipelined = pipelined_launches(program, gpu, chip, settings)
+    if any(launch.maps for launch in pipelined):
+        # What the copy engine cannot take is padded for it, so the last kernel is left with small products.
+        gpu = replace(gpu, blocking=settings.applied_to(replace(gpu.blocking, rows=64, columns=64)))
     general = [Launch(kernel) for kernel in plan(program, gpu, has_own_products=bool(pipelined))]
     return [*general[:-1], *pipelined, general[-1]]
 

@@ -10,6 +10,7 @@ struct tw_tensor {
 
 TW_INLINE u8* tw_cell(const tw_tensor& tensor, i64 number) {
   i64 offset = 0;
+#pragma unroll 1
   for (i32 dimension = tensor.rank - 1; dimension > 0; --dimension) {
     const i64 rest = number / tensor.shape[dimension];
     offset += (number - rest * tensor.shape[dimension]) * tensor.strides[dimension];
@@ -21,8 +22,10 @@ TW_INLINE u8* tw_cell(const tw_tensor& tensor, i64 number) {
 extern "C" __global__ void tw_clear(const __grid_constant__ tw_tensor tensor, i64 cells) {
   if (tw_follow()) return;
   tw_lead();
+#pragma unroll 1
   for (i64 number = (i64)blockIdx.x * blockDim.x + threadIdx.x; number < cells; number += (i64)gridDim.x * blockDim.x) {
     u8* cell = tw_cell(tensor, number);
+#pragma unroll 1
     for (i32 byte = 0; byte < tensor.element_bytes; ++byte) cell[byte] = 0;
   }
 }
@@ -68,6 +71,7 @@ extern "C" __global__ void tw_pad(const __grid_constant__ tw_tensor from, const 
   const u8* source = from.data;
   u8* target = to.data;
   i64 count = 0;
+#pragma unroll 1
   for (i32 dimension = from.rank - 1; dimension >= 0; --dimension) {
     const u32 step = dimension == along ? line : 1, extent = ((u32)from.shape[dimension] + step - 1) / step;
     const i64 index = number % extent * step;

@@ -12,9 +12,7 @@ from tilewheel_simt.emit.exchange import Partial
 from tilewheel_simt.emit.long_sums import LongProduct, LongSum
 from tilewheel_simt.emit.values import Values
 from tilewheel_simt.layout.bits import Tile
-
-_ACCURATE_DEPTH = 1024
-"""Terms of one sign over which a unit that truncates stays within 10⁻⁵."""
+from tilewheel_simt.schedule.sums import ACCURATE_DEPTH
 
 
 def dot_chain(emitter: Values, loop: ir.Loop, carry: ir.Carry) -> list[ir.Dot]:
@@ -73,7 +71,7 @@ class Carries:
         emitter.accumulators.update(dict.fromkeys(chain, accumulator))
         unit, dot = unit_of(product), chain[0]
         if unit.truncates and carry in emitter.plan.long_products:
-            run = max(1, _ACCURATE_DEPTH // sum(emitter.schedule.capacities[each.over] for each in chain))
+            run = max(1, ACCURATE_DEPTH // sum(emitter.schedule.capacities[each.over] for each in chain))
             settle = functools.partial(unit.settle, emitter, accumulator)
             self.long_sums.append(LongProduct(accumulator, dot.axes, product.layout, run, settle))
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from tilewheel import analysis, ir, passes
 
+ACCURATE_DEPTH = 1024
+"""Terms of one sign over which a unit that truncates stays within 10⁻⁵."""
+
 
 @dataclass(frozen=True)
 class Gathering:
@@ -71,5 +74,14 @@ def long_products(program: ir.Program) -> set[ir.Carry]:
         if not isinstance(loop.over, ir.While)
         for carry in loop.carries
         if isinstance(dot := carry.update, ir.Dot) and dot.dtype is ir.f32 and later.isdisjoint((dot.left, dot.right))
-        if not analysis.ends_narrow(program, dot)
+        if not (analysis.ends_narrow(program, dot) or _is_shallow(loop, carry, dot))
     }
+
+
+def _is_shallow(loop: ir.Loop, carry: ir.Carry, dot: ir.Dot) -> bool:
+    """Whether the sum is of one dot from a constant, along a tile of a size that keeps it accurate."""
+    level = loop.over
+    is_single = dot.addend is carry.inside and isinstance(carry.initial, ir.Const)
+    if not (is_single and isinstance(level, ir.Tiles) and level.axis is dot.over and level.parent):
+        return False
+    return level.parent.size is not None and level.parent.size <= ACCURATE_DEPTH
