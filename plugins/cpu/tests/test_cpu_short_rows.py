@@ -126,3 +126,46 @@ def test_pairs_of_points(target, width, between_guard_pages):
         gaps = others - points[:, None]
         got = compiled(between_guard_pages(points, True), between_guard_pages(others, True))
         np.testing.assert_array_equal(got, (gaps * abs(gaps).sum(2, keepdims=True)).sum(1))
+
+
+Bits = tw.one_of(tw.u8, tw.u16, tw.f32, tw.f64)
+
+
+@tw.kernel
+def above_the_least(x: Bits[M, N], out: tw.Out[Bits[M, N]], peaks: tw.Out[tw.i32[M]]):
+    for m in tw.grid(tw.tiles(M)):
+        out[m, :], peaks[m] = x[m, :] - x[m, :].min(N), x[m, :].argmax(N)
+
+
+@tw.kernel
+def running_and_total(x: tw.f32[M, N], weight: tw.f32[N], out: tw.InOut[tw.f32[M, N]], total: tw.Out[tw.f32[M]]):
+    for m in tw.grid(range(M)):
+        out[m, :] += (x[m, :] * weight[:]).cumsum(N)
+        part = 0.0
+        for n in tw.tiles(1, N):
+            part += (x[m, n] - x[m, n - 1] * 2).sum(n)
+        total[m] = part
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8"])
+def test_rows_that_take_a_lane_each_touch_only_their_own_cells(target, dtype, between_guard_pages):
+    compiled, random = tw.compile(above_the_least, target), np.random.default_rng(0)
+    for rows, length, gap in itertools.product((16, 67, 261), range(1, 34), (0, 3)):
+        x = between_guard_pages(random.integers(1, 250, (rows, length)).astype(dtype), True)
+        got = between_guard_pages(np.full((rows, x.shape[1] + gap), 251, dtype), True)
+        _, peaks = compiled(x, got[:, gap:])
+        assert (got[:, gap:] == x - x.min(1, keepdims=True)).all() and (got[:, :gap] == 251).all()
+        assert (peaks == x.argmax(1)).all()
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_scans_and_carries_along_rows_that_take_a_lane_each(agree, order):
+    for length in (0, 1, 2, 7, 9, 24, 25):
+        x, out = (np.random.default_rng(0).integers(1, 9, (150, length)).astype("f", order=order) for _ in range(2))
+        agree(running_and_total, x, x[0].copy(), out)
+
+
+@pytest.mark.parametrize("function", [above_the_least, running_and_total])
+def test_those_kernels_have_a_plan_for_short_rows(function):
+    for variant in function.signature.variants({}):
+        assert "launch_short_rows" in tw.printed_kernels(function, "cpu", **variant)[-1].source

@@ -37,7 +37,7 @@ def make_artifact(plan: Plan, text: str, target: CpuTarget, options: CpuOptions)
     sources = [Source(name, runtime[name], _FLAGS) for name in _BUILT_ONCE]
     for isa in target.isas:
         # Beside better builds the baseline is a last resort. This shortens its build, at little cost in speed.
-        effort = ("-O1",) if isa == "baseline" and len(target.isas) > 1 else ()
+        effort = ("-O1", "-DTW_LAST_RESORT") if isa == "baseline" and len(target.isas) > 1 else ()
         flags = (*_FLAGS, *ISA_FLAGS[isa], *effort, f"-DTW_ISA={isa}")
         table = ("-DTW_ALL_ISAS" if len(target.isas) > 1 else "-DTW_ONLY_ISA",) if isa == target.isas[0] else ()
         sources.append(Source(f"{plan.program.symbol}.c", text, (*flags, *table)))

@@ -5,19 +5,28 @@ from __future__ import annotations
 from tilewheel import analysis, ir
 from tilewheel.backend import Explanation, Remark
 
+from tilewheel_cpu.analysis.accesses import Access
 from tilewheel_cpu.schedule.planning import Plan
 
 
 def explain_plan(plan: Plan) -> Explanation:
-    program, layout = plan.program, plan.layout
-    accesses = [node for node in ir.accesses(program) if node.indices and not analysis.is_flag(program, node)]
-    lanes = {node: layout.vector_axis(axes) for node in accesses if (axes := ir.union_axes(node.indices))}
-    names = " and ".join(dict.fromkeys(axis.name for axis in lanes.values()))
-    parts = ["packed products"] * bool(plan.products) + [f"vectors along {names}" if names else "scalars"]
-    loaded = analysis.data_dependent(program)
+    lanes, loaded = _lanes(plan), analysis.data_dependent(plan.program)
+    parts = ["packed products"] * bool(plan.products) + [f"vectors along {_names(lanes)}" if lanes else "scalars"]
+    parts += ["transposed tiles"] * plan.transposes
+    if plan.short_rows:
+        parts.append(f"or along {_names(_lanes(plan.short_rows[1]))} if rows are many and short")
     remarks = (
         Remark(node.location, f"`{node.memory.name}` is written one element at a time, at loaded indices")
         for node, axis in lanes.items()
         if not isinstance(node, ir.Load) and any(axis in index.axes and index in loaded for index in node.indices)
     )
-    return Explanation(path=", ".join(parts + ["transposed tiles"] * plan.transposes), remarks=tuple(remarks))
+    return Explanation(path=", ".join(parts), remarks=tuple(remarks))
+
+
+def _lanes(plan: Plan) -> dict[Access, ir.Axis]:
+    accesses = [node for node in ir.accesses(plan.program) if not analysis.is_flag(plan.program, node)]
+    return {node: plan.layout.vector_axis(axes) for node in accesses if (axes := ir.union_axes(node.indices))}
+
+
+def _names(lanes: dict[Access, ir.Axis]) -> str:
+    return " and ".join(dict.fromkeys(axis.name for axis in lanes.values()))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from tilewheel import ir
 from tilewheel.ir import Axis, Node
 
-from tilewheel_cpu.analysis.accesses import density, loop_axes, place_of
+from tilewheel_cpu.analysis.accesses import density, line_along, loop_axes, place_of
 
 LANES, REGISTERS = 8, 16
 CACHE_LINE, PAGE, L1, L2 = 64, 4 << 10, 32 << 10, 512 << 10
@@ -26,6 +26,9 @@ _INSTRUCTIONS = {"broadcast": 0, "bitcast": 0, "maximum": 2, "minimum": 2, **dic
 _FUNCTION = 12
 GATHER = 3 * LANES
 """The instructions for a vector whose elements are read or written one by one, or transposed."""
+LONGEST_SHORT_ROW = 3 * LANES
+_SQUARE = 6 * LANES
+"""The instructions that transpose a vector's worth of short rows."""
 _ACCESS, _MULTIPLY_ADD = 4, 0.5
 _START_OF_A_LINE, _FOLD = 16, 24
 """The instructions that each row takes to find an access's line, and to combine a reduction's lanes."""
@@ -60,12 +63,23 @@ def crosses_rows(access: ir.Load | ir.Store, along: Axis) -> bool:
     return any(axis is not along and (axis.size or per_line) >= per_line for axis in later)
 
 
+def _gathering(access: ir.Load | ir.Store, along: Axis) -> float:
+    """The instructions for a vector of cells that are not neighbours."""
+    for row in access.indices[-1].axes if line_along(access, along) and not access.memory.mode.adds else ():
+        length = guessed_length(row)
+        if row is not along and density(access, row) == 1 and LANES // 2 < length <= LONGEST_SHORT_ROW:
+            return _ACCESS + _SQUARE * -(-length // LANES) / length
+    return GATHER * (1 + crosses_rows(access, along))
+
+
 def cycles_of(node: Node, along: Axis | None) -> float:
     """For each element, in vectors `along` an axis or else as a scalar."""
     instructions: float = _MULTIPLY_ADD if isinstance(node, ir.Dot) else cost_of(node)
     if isinstance(node, ir.Load | ir.Store):
         is_gathered = along and not 0 < abs(density(node, along)) <= 2
-        instructions = GATHER * (1 + crosses_rows(node, along)) if along and is_gathered else _ACCESS
+        instructions = _gathering(node, along) if along and is_gathered else _ACCESS
+    elif isinstance(node, ir.Scan) and along is node.over:
+        instructions = 2 * _DOUBLINGS
     elif isinstance(node, ir.Fold) and along is node.over:
         instructions = _DOUBLINGS * (instructions + len(node.args))
     elif isinstance(node, ir.Take) and along in (node.over, *node.position.axes):
@@ -76,12 +90,14 @@ def cycles_of(node: Node, along: Axis | None) -> float:
 
 
 def guessed_length(axis: Axis) -> int:
-    return axis.size if axis.size is not None else GUESSED_TILE if axis.extent is None else GUESSED_WHOLE_AXIS
+    if axis.size is not None:
+        return axis.size
+    return min(filter(None, (GUESSED_TILE if axis.extent is None else GUESSED_WHOLE_AXIS, axis.typical, axis.most)))
 
 
 def _guessed_steps(level: ir.Level, extent: int) -> float:
     if isinstance(level, ir.Tiles):
-        return extent / guessed_length(level.axis) if level.parent is None else 1
+        return min(extent, level.axis.typical or extent) / guessed_length(level.axis) if level.parent is None else 1
     start, stop, step = [*map(ir.constant, ir.bounds(level)), None, None, None][:3]
     return extent if start is None or stop is None or not step else max(0, (stop - start) / step)
 

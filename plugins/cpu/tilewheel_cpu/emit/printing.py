@@ -15,12 +15,11 @@ from tilewheel_cpu.emit.threads import BlocksWithThreads
 from tilewheel_cpu.emit.tiling import Tiling
 from tilewheel_cpu.options import CpuOptions
 from tilewheel_cpu.schedule.planning import Plan
+from tilewheel_cpu.schedule.short_rows import ShortRows, Span
 
 
 def print_plan(plan: Plan, options: CpuOptions) -> str:
     code, program = Code(plan), plan.program
-    for thing in (*program.operands, *program.dims, *program.scalars):
-        code.names.of(thing)
     variant = ", ".join(f"{name}={value}" for name, value in program.variant.items())
     code.line(f"// {ir.source_note(program.location)}")
     code.line(f"// Printed by tilewheel{f' for {variant}' * bool(variant)}.".encode("ascii", "replace").decode())
@@ -31,15 +30,26 @@ def print_plan(plan: Plan, options: CpuOptions) -> str:
     code.line('#include "tw_cpu_kernel.h"\n')
     if ir.nodes_of(program, ir.Sort):
         code.line('#include "tw_cpu_sort.h"\n')
-    tiling = Tiling(code, options)
-    with code.block("static void run(tw_cpu_job* job, int64_t first, int64_t stop, char* scratch)"):
-        _print_run(code, tiling)
-    code.line()
-    with code.block(f"tw_status LAUNCH({program.symbol})(const tw_call* call)"):
-        _print_launch(code, tiling, options)
-    code.line()
+    if plan.short_rows:
+        short = Code(plan.short_rows[1])
+        _print_functions(short, options, "run_short_rows", "static tw_status launch_short_rows")
+        code.lines += ["#ifndef TW_LAST_RESORT", *short.lines, "#endif", ""]
+    _print_functions(code, options, "run", f"tw_status LAUNCH({program.symbol})")
     code.line(f"DEFINE_TABLE({program.symbol})")
     return "\n".join(code.lines) + "\n"
+
+
+def _print_functions(code: Code, options: CpuOptions, run: str, launch: str) -> None:
+    program = code.plan.program
+    for thing in (*program.operands, *program.dims, *program.scalars):
+        code.names.of(thing)
+    tiling = Tiling(code, options)
+    with code.block(f"static void {run}(tw_cpu_job* job, int64_t first, int64_t stop, char* scratch)"):
+        _print_run(code, tiling)
+    code.line()
+    with code.block(f"{launch}(const tw_call* call)"):
+        _print_launch(code, tiling, options, run)
+    code.line()
 
 
 def _print_arguments(code: Code) -> None:
@@ -154,17 +164,29 @@ def _print_coalescing(code: Code) -> None:
                 code.line(f"{{&dims[{program.dims.index(walk.dim)}], {walk.most}, (int8_t[]){{{places}}}}},")
 
 
-def _print_launch(code: Code, tiling: Tiling, options: CpuOptions) -> None:
+def _print_choice(code: Code, short: ShortRows) -> None:
+    def length(span: Span) -> str:
+        return f"steps({code.scalar(span[0]) if span[0] else 0}, {code.scalar(span[1])}, 1)"
+
+    rows = length(short.lanes) if short.lanes else "INT32_MAX"
+    code.lines += ["#ifndef TW_LAST_RESORT"]
+    code.line(f"if (are_short_rows({rows}, {length(short.row)})) return launch_short_rows(call);")
+    code.lines += ["#endif"]
+
+
+def _print_launch(code: Code, tiling: Tiling, options: CpuOptions, run: str) -> None:
     program, sharing, estimates = code.plan.program, code.plan.sharing, Estimates(code)
     if code.plan.coalescing.pairs:
         _print_coalescing(code)
     _print_arguments(code)
+    if code.plan.short_rows:
+        _print_choice(code, code.plan.short_rows[0])
     for axis, size in tiling.choices():
         code.line(f"tile {code.names.of(axis)} = {{.size = {size}}};")
     code.line(f"const double cycles = {estimates.cycles()};")
     threads = "tw_cpu_threads_for(cycles)"
     threads = f"minimum_i32({options.threads}, {threads})" if options.threads else threads
-    code.line(f"tw_cpu_job job = {{.run = run, .call = call, .threads = {threads}, .cycles = cycles}};")
+    code.line(f"tw_cpu_job job = {{.run = {run}, .call = call, .threads = {threads}, .cycles = cycles}};")
     code.line(f'job.name = "{program.symbol}";')
     with code.block("const tw_cpu_split levels[] =", "};"):
         for level in sharing.levels:

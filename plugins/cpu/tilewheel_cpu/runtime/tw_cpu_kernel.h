@@ -130,6 +130,11 @@ INLINE bool is_column_major(const tw_tensor* tensor, int rows, int columns) {
   return tensor->strides[rows] == 1 && abs_i64(tensor->strides[columns]) >= FEWEST_BAND_ROWS;
 }
 
+// Whether it is quicker to transpose the rows, and give each a lane.
+INLINE bool are_short_rows(i64 rows, i64 length) {
+  return length <= minimum_i64(3 * W, 32) && rows >= 2 * maximum_i64(length, W);
+}
+
 // The rows of a tile that may move in bands, and the elements of its spare.
 INLINE i64 band_size(i64 row_elements) { return minimum_i64(BAND_ROWS, how_often(1 << 19, row_elements)); }
 INLINE i64 band_room(bool is_banded, i64 rows, i64 columns) {

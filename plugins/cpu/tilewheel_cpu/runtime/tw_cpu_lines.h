@@ -38,7 +38,7 @@ void tw_cpu_scatter(const tw_cpu_line* line, const void* from);
 void tw_cpu_read_lines(const void** lines, const tw_cpu_line* along, const tw_cpu_line* across, void* spare, uint64_t fill);
 
 // Lines that lie one element apart are copied a band at a time. An odd pitch spreads a band over the cache's sets.
-enum { BAND_ROWS = 128, FEWEST_BAND_ROWS = 4, FEWEST_BAND_COLUMNS = 8 };
+enum { BAND_ROWS = 128, FEWEST_BAND_ROWS = 2, FEWEST_BAND_COLUMNS = 8 };
 INLINE i64 band_pitch(i64 count) { return ((count + 15) & -16) | 16; }
 INLINE bool is_banded(tw_cpu_line line) { return line.rows >= FEWEST_BAND_ROWS && line.count >= FEWEST_BAND_COLUMNS; }
 INLINE void* place_in_spare(tw_cpu_line line, void* spare) {

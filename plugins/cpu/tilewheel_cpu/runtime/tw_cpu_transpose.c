@@ -14,10 +14,10 @@ INLINE vector read_elements(int bytes, const char* at, i64 count) {
   return bytes == 2 ? widen_vu16(load_u16((const u16*)at, count)) : load_i32((const i32*)at, count);
 }
 
-INLINE void write_elements(int bytes, char* at, vector x) {
-  if (bytes == 1) store_u8((u8*)at, narrow_u8(x), W);
-  else if (bytes == 2) store_u16((u16*)at, narrow_u16(x), W);
-  else store_i32((i32*)at, x, W);
+INLINE void write_elements(int bytes, char* at, vector x, i64 count) {
+  if (bytes == 1) store_u8((u8*)at, narrow_u8(x), count);
+  else if (bytes == 2) store_u16((u16*)at, narrow_u16(x), count);
+  else store_i32((i32*)at, x, count);
 }
 
 INLINE vector load_bytes(const char* from) {
@@ -51,7 +51,7 @@ INLINE void transpose_block(const int bytes, char block[W][CACHE_LINE], const ch
       rows[i] = read_elements(bytes, from[j + i] + k * bytes, length);
     }
     transpose(rows);
-    UNROLLED(i, W) write_elements(bytes, block[i] + j * bytes, rows[i]);
+    UNROLLED(i, W) write_elements(bytes, block[i] + j * bytes, rows[i], W);
   }
 }
 
@@ -90,11 +90,55 @@ INLINE void transpose_lines(const int bytes, const tw_cpu_transposition* t) {
   }
 }
 
+// The next square starts here, or else ends with the extent and overlaps the one before.
+INLINE i64 fitted(i64 start, i64 side, i64 extent) { return maximum_i64(0, minimum_i64(start, extent - side)); }
+
+// For many short lines.
+INLINE void transpose_short_lines(const int bytes, const tw_cpu_transposition* t) {
+  const int unit = bytes == 8 ? 2 : 1, side = W / unit;
+  const i64 pitch = t->pitch * bytes, count = t->count, length = t->length, part = minimum_i64(length, side);
+  for (i64 next_j = 0; next_j < count; next_j += side)
+    for (i64 next_k = 0, j = fitted(next_j, side, count); next_k < length; next_k += side) {
+      const i64 k = fitted(next_k, side, length);
+      const char* const* const from = (const char* const*)t->lines + j;
+      char* const to = (char*)t->to + j * bytes + k * pitch;
+      vector square[W];
+      if (part == side) UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i] + k * bytes, W);
+      else UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i], part * unit & (W - 1));
+      transpose_units(square, unit);
+      UNROLLED(i, side) if (i < part) write_elements(bytes / unit, to + i * pitch, square[i * unit], W);
+    }
+}
+
+// For few long lines. Where the rows that they become leave no gaps, each may run over into the next.
+INLINE void transpose_few_lines(const int bytes, const tw_cpu_transposition* t) {
+  const int unit = bytes == 8 ? 2 : 1, side = W / unit;
+  const i64 pitch = t->pitch * bytes, count = t->count, length = t->length;
+  const i64 roomy = count >= side ? length : t->pitch == count ? length - side / count : 0;
+  for (i64 next_k = 0; next_k < length; next_k += side)
+    for (i64 next_j = 0, k = fitted(next_k, side, length); next_j < count; next_j += side) {
+      const i64 j = fitted(next_j, side, count);
+      char* const to = (char*)t->to + j * bytes + k * pitch;
+      vector square[W];
+      UNROLLED(i, side)
+        square[i * unit] = read_elements(bytes / unit, (const char*)t->lines[minimum_i64(j + i, count - 1)] + k * bytes, W);
+      transpose_units(square, unit);
+      if (k + side <= roomy) UNROLLED(i, side) write_elements(bytes / unit, to + i * pitch, square[i * unit], W);
+      else UNROLLED(i, side) write_elements(bytes / unit, to + i * pitch, square[i * unit], count * unit & (W - 1));
+    }
+}
+
+INLINE void transpose_any(const int bytes, const tw_cpu_transposition* t) {
+  if (t->length < 4 * W && t->count >= W) transpose_short_lines(bytes, t);
+  else if (t->count && t->count < 4 * W && t->length >= W) transpose_few_lines(bytes, t);
+  else transpose_lines(bytes, t);
+}
+
 void TRANSPOSE(const tw_cpu_transposition* t) {
-  if (t->bytes == 1) transpose_lines(1, t);
-  else if (t->bytes == 2) transpose_lines(2, t);
-  else if (t->bytes == 4) transpose_lines(4, t);
-  else transpose_lines(8, t);
+  if (t->bytes == 1) transpose_any(1, t);
+  else if (t->bytes == 2) transpose_any(2, t);
+  else if (t->bytes == 4) transpose_any(4, t);
+  else transpose_any(8, t);
 }
 
 void tw_cpu_read_band(const tw_cpu_line* first, void* to) {

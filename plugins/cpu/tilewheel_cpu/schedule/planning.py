@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Node, Value
@@ -21,6 +21,7 @@ from tilewheel_cpu.schedule.fusion import Fusion, Nest
 from tilewheel_cpu.schedule.layout import Layout, choose_layout
 from tilewheel_cpu.schedule.pipeline import prepare
 from tilewheel_cpu.schedule.products import Product, see_product
+from tilewheel_cpu.schedule.short_rows import ShortRows, find_short_rows
 from tilewheel_cpu.schedule.strips import StripLoop, find_strip_loops, vectors_for
 
 
@@ -48,6 +49,7 @@ class Plan:
     long_sums: Mapping[ir.Carry, LongSum]
     compensated: tuple[ir.Memory, ...]
     rounded: frozenset[Value]
+    short_rows: tuple[ShortRows, Plan] | None = None
 
     @property
     def transposes(self) -> bool:
@@ -64,7 +66,14 @@ def make_plan(program: ir.Program) -> Plan:
     filled = tuple(each.mode is ir.Mode.OUT and analysis.is_covered(program, each) for each in program.operands)
     program, coalescing = coalesce(program)
     program = prepare(program)
-    layout, is_wide = choose_layout(program), is_mostly_wide(program)
+    plan = _plan(program, coalescing, filled, is_mostly_wide(program))
+    if short := find_short_rows(program, plan.layout, coalescing):
+        return replace(plan, short_rows=(short, _plan(short.program, Coalescing((), ()), filled, plan.is_wide)))
+    return plan
+
+
+def _plan(program: ir.Program, coalescing: Coalescing, filled: tuple[bool, ...], is_wide: bool) -> Plan:
+    layout = choose_layout(program)
     sharing = find_sharing(program, layout.vector_axis)
     products = {dot: see_product(dot, layout) for dot in ir.nodes_of(program, ir.Dot)}
     strips: dict[Node, StripLoop] = {each.loop: each for each in find_strip_loops(program.grid.body, layout, is_wide)}
