@@ -402,3 +402,29 @@ def test_large_outputs_are_cleared_on_all_threads():
         out = tw.compile(one_in_a_thousand, "cpu:generic")(np.ones(length, "f"))
         assert np.count_nonzero(out) == out.sum() == length // 1000
         out[:] = 7
+
+
+@kernel
+def margins(x: Bits[M, N], out: Out[Bits[M, N]], peaks: Out[Bits[M, N]], shift: tw.i64, taps: i32):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = maximum(padded(x, 7)[m - 1, n + shift], padded(x, 0)[m, n - shift])
+    for m, n in grid(range(M), tiles(N)):
+        peak = zeros(n, dtype=Bits)
+        for tap in range(taps):
+            peak = maximum(peak, padded(x, 3)[m + 1, n + tap + shift])
+        peaks[m, n] = peak
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8"])
+def test_padded_rows_are_read_in_place_up_to_their_ends(target, dtype, between_guard_pages):
+    compiled = tw.compile(margins, target)
+    for length, shift, at_end in itertools.product((1, 8, 21, 100), (*range(-18, 19), 99, 2**62), (False, True)):
+        x = whole_numbers(3, length, dtype=dtype, low=1, high=250)
+
+        def moved(rows, columns, fill, x=x, length=length):
+            m, n = np.arange(3)[:, None] + rows, np.arange(length) + columns
+            return np.where((m >= 0) & (m < 3) & (n >= 0) & (n < length), x[m % 3, n % length], fill)
+
+        out, peaks = compiled(between_guard_pages(x, at_end), shift=shift, taps=3)
+        assert (out == np.maximum(moved(-1, shift, 7), moved(0, -shift, 0))).all()
+        assert (peaks == np.max([moved(1, shift + tap, 3) for tap in range(3)], 0)).all()

@@ -135,6 +135,8 @@ class _Row(Vectors):
         self.folds: dict[object, list[str]] = {}
         self.between_blocks: list[str] = []
         """They move partial sums to f64."""
+        self.overlap = ""
+        """Names the cells that all its padded loads have."""
 
     def print(self, fetches: Fetches | None) -> None:
         code, fusion = self.code, self.code.plan.fusion
@@ -204,6 +206,8 @@ class _Row(Vectors):
         code = self.code
         c_type, name = memory_type(node.dtype), code.names.fresh(f"{node.memory.name}_row")
         (line, spare), fill = self._line(node), self.position.fill_bits(node)
+        if node.fill and density(node, self.axis) == 1:
+            return self._load_clipped(c_type, name, f"{line}, {spare}", fill)
         read, load = "read_line", f"load_{c_type}({name} + {self.at}, lanes)"
         if takes_every_other(node, self.axis):
             read, load = "read_evens", f"load_evens_{c_type}({name} + 2 * {self.at}, lanes)"
@@ -212,6 +216,18 @@ class _Row(Vectors):
         code.line(f"const {c_type}* const {name} = {read}({line}, {spare}, {fill});")
         self.needs_lanes = True
         return load
+
+    def _load_clipped(self, c_type: str, name: str, line: str, fill: str) -> str:
+        """One test tells whether a vector keeps clear of the margins of all the row's padded loads."""
+        self.code.line(f"const tw_cpu_clipped {name} = read_clipped({line}, {fill});")
+        if self.overlap:
+            self.code.line(f"{self.overlap} = overlap({self.overlap}, {name});")
+        else:
+            self.overlap = self.code.names.fresh("overlap")
+            self.code.line(f"tw_cpu_clipped {self.overlap} = {name};")
+        self.needs_lanes = True
+        is_whole = f"lanes == W && has_cells({self.overlap}, {self.at}, W)"
+        return f"load_clipped_{c_type}({name}, {self.at}, {is_whole}, {fill})"
 
     def _root(self, root: ir.Node) -> None:
         if isinstance(root, ir.Store) and (pair := self.partners.get(root)):

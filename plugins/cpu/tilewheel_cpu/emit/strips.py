@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tilewheel import ir
 from tilewheel.ir import Axis, Node, Value
 
-from tilewheel_cpu.analysis.accesses import computed_inputs, loop_axes, walks_a_line
+from tilewheel_cpu.analysis.accesses import computed_inputs, density, loop_axes, walks_a_line
 from tilewheel_cpu.analysis.sums import may_be_long
 from tilewheel_cpu.emit import sums
 from tilewheel_cpu.emit.code import Code, bare
@@ -234,6 +234,11 @@ class _Strip(Vectors):
     def load_line(self, load: ir.Load) -> str:
         part, found, spare = self._part(load)
         fill = self.position.fill_bits(load)
+        if load.fill and density(load, self.axis) == 1 and load not in self._blocks:
+            self.code.line(f"const tw_cpu_clipped {found} = read_clipped({part}, {spare}, {fill});")
+            return (
+                f"load_clipped_{memory_type(load.dtype)}({found}, u * W, has_cells({found}, 0, {self._width}), {fill})"
+            )
         self._find(load, found, f"read_strip({part}, {self._width}, {spare}, {fill})")
         return f"load_strided_{memory_type(load.dtype)}({found}, u)"
 

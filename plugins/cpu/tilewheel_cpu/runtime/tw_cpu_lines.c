@@ -20,6 +20,7 @@ INLINE bool is_inside(const tw_cpu_line* line, int64_t place) {
 
 INLINE run inside_of(const tw_cpu_line* line) {
   run r = {0, line->inside ? line->count : 0, line->data, line->step * line->stride * line->bytes};
+  if (is_dense(*line)) r.begin = clipped(*line).begin, r.end = clipped(*line).end;
   while (r.begin < r.end && !is_inside(line, r.begin)) ++r.begin;
   while (r.begin < r.end && !is_inside(line, r.end - 1)) --r.end;
   if (r.begin < r.end) {

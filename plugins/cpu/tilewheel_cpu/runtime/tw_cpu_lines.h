@@ -72,6 +72,7 @@ INLINE void finish_line(tw_cpu_line line, const void* spare) {
   else if ((line.row + 1) % BAND_ROWS == 0 || line.row + 1 == line.rows) tw_cpu_write_band(&escaping, spare);
 }
 
+#include "tw_cpu_margins.h"
 #include "tw_cpu_pairs.h"
 
 // Sets to[k * pitch + j] to element k of lines[j].
