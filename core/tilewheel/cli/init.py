@@ -121,10 +121,9 @@ def _publishing(targets: list[str], is_listed: bool) -> dict[str, str]:
 def _is_native(text: str) -> bool:
     """Only lowering something tells."""
     backend, target = find_target(text)
-    (kernel,) = load(KernelFile(_FOLDER / "kernels.py.in", _FOLDER, "_template")).kernels.values()
+    (kernel,) = load(KernelFile(_FOLDER.with_name("probe.py.in"), _FOLDER.parent, "_probe")).kernels.values()
     try:
-        program = trace(kernel, _SHAPE if target.needs_fixed_extents else {}).program
-        return isinstance(backend.lower(program, target, {}), NativeArtifact)
+        return isinstance(backend.lower(trace(kernel, {}).program, target, {}), NativeArtifact)
     except Error:
         return False
 

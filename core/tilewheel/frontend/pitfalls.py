@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tilewheel import ir
 from tilewheel.errors import KernelError, Location
+from tilewheel.frontend.source import parse
 from tilewheel.frontend.values import describe
 from tilewheel.ir import Value
 from tilewheel.language import OneOf
@@ -33,10 +34,10 @@ def refuse_if_unrepeatable(callee: object) -> None:
 
 def refuse_branching_annotation(arg: ast.arg, scope: Mapping[str, object], here: Location) -> None:
     """An annotation is worked out once, and not for each variant."""
-    annotation = arg.annotation
+    annotation: ast.AST | None = arg.annotation
     if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
         try:
-            annotation = ast.parse(annotation.value, mode="eval").body
+            annotation = parse(annotation.value, mode="eval")
         except SyntaxError:
             return
     for node in ast.walk(annotation) if annotation else ():

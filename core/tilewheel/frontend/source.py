@@ -8,6 +8,7 @@ import contextlib
 import functools
 import linecache
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from typing import Any
 
 from tilewheel.errors import KernelError, Location
 from tilewheel.frontend.limits import check_source_size
+
+_PARSING = threading.RLock()
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 
@@ -170,12 +173,18 @@ def _not_found(code: CodeType) -> KernelError:
     )
 
 
+def parse(text: str, path: str = "<unknown>", mode: str = "exec") -> ast.AST:
+    # Some releases of Python 3.11 and 3.12 raise a SystemError if two threads are in `ast.parse`.
+    with _PARSING:
+        return ast.parse(text, path, mode)
+
+
 @functools.lru_cache(maxsize=64)
 def _parse(path: str, lines: tuple[str, ...]) -> SourceFile:
     text = "".join(lines)
     check_source_size(path, len(text.encode(errors="replace")))
     try:
-        tree = ast.parse(text, path)
+        tree = parse(text, path)
     except (SyntaxError, ValueError) as error:
         raise KernelError(f"{path} has changed since it was imported: {error}", hint="import it again") from None
     except RecursionError:
