@@ -25,6 +25,7 @@ def drawn(*arguments):
     return done.stdout
 
 
+@pytest.mark.full
 def test_a_row_is_timed_in_two_spellings_and_charted(tmp_path):
     output = drawn("--family", "zero_crossings", "--eager", "--chart", tmp_path / "chart.svg")
     assert all(words in output for words in (" tiles ", " range ", " eager ", "0 of 1 are refused or wrong"))

@@ -73,7 +73,7 @@ def test_the_interpreter(dtype):
 
 @pytest.mark.parametrize("dtype", "fd")
 def test_the_cpu(dtype):
-    check(tw.compile(every_function, "cpu"), dtype, 20000)
+    check(tw.compile(every_function, "cpu:native"), dtype, 20000)
 
 
 def test_metal():

@@ -380,7 +380,7 @@ def test_the_interpreter(name):
     check(tw.interpret(CALLS[name][0]), CALLS[name][1])
 
 
-SAMPLE = ("weighted", "empty", "gated", "attention", "linear_loss", "scattered", "diffused")
+SAMPLE = ("weighted", "empty", "attention", "scattered", "diffused")
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.full] * (n not in SAMPLE)) for n in CALLS])

@@ -135,6 +135,7 @@ def test_a_crash_or_a_hang_is_one_kernels_failure(call, kind):
     assert outcomes[0].kind == kind and outcomes[1:] == [Outcome("passed")] * (kind == "crash")
 
 
+@pytest.mark.full
 def test_the_command_counts(capsys):
     words = ["cpu:generic", "--seeds", "3:11", "--batch", "4", "--jobs", "2", "--feature-table", str(FEATURES)]
     assert fuzz.main(words) == 0

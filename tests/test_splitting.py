@@ -125,6 +125,7 @@ def test_a_carry_of_no_known_kind_is_left_alone():
     assert len(always_split(trace(chaotic)).programs) == 1
 
 
+@pytest.mark.full
 def test_splitting_keeps_the_meaning_of_every_case(monkeypatch):
     def split_call(case, **arguments):
         with splitting(monkeypatch):

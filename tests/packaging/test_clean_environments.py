@@ -43,6 +43,7 @@ def wheel(run, repository, tmp_path_factory):
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.sample(3)
 def test_a_new_package_builds_installs_and_runs(run, wheel, repository, tmp_path, installer, origin):
     environment = Environment(run, tmp_path / "venv", installer)
     environment.install(wheel if origin == "wheel" else f"git+{repository.as_uri()}", cwd=tmp_path)
@@ -93,6 +94,7 @@ def test_the_readmes_commands_run_as_written(run, repository, tmp_path):
     run("bash", "-e", "-c", commands, cwd=tmp_path / "clone")
 
 
+@pytest.mark.full
 def test_make_demo(run, repository, tmp_path):
     run("git", "clone", repository, tmp_path / "clone")
     assert "All agree with NumPy" in run("make", "demo", f"PYTHON={sys.executable}", cwd=tmp_path / "clone")

@@ -75,6 +75,7 @@ def test_a_wheel_has_the_listed_variants_and_serves_pytorch(listed, capsys):
     assert "weight: f32[N] | None, way: Literal['up', 'down'])" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_the_commands_take_them(listed, capsys, tmp_path):
     assert main(["check", "-k", "scale"]) == 0
     assert main(["print", f"{FILE}:scale", "--ir", "--set", "way=down", "weight=true"]) == 0

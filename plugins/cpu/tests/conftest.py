@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import platform
+import zlib
 
 import numpy as np
 import pytest
@@ -8,6 +9,16 @@ import tilewheel as tw
 from tilewheel import Out, f32, kernel
 
 OWN_ARCHS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx2", "avx512"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs a quarter of the kernels on the generic build."""
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        kernels = f"{item.name.partition('[')[0]} {params.get('case')}"
+        if params.get("target") == "generic" and zlib.crc32(kernels.encode()) % 4:
+            item.add_marker(pytest.mark.full)
 
 
 @kernel

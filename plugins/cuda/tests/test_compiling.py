@@ -35,6 +35,7 @@ def compiled(kernel, arch, options=None, only="", with_last=False, **fixed):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sample(5)
 def test_every_kernel_prints_the_same_each_time(name):
     variant = next(iter(KERNELS[name].signature.variants({})))
     assert tw.printed_kernels(KERNELS[name], "cuda:sm_89", **variant) == tw.printed_kernels(
@@ -78,6 +79,7 @@ PATHS = {
 
 @pytest.mark.parametrize("arch", CHIPS)
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.sample(5)
 def test_a_chip_takes_each_path_that_it_has_and_multiplies_plainly_otherwise(path, arch):
     name, fixed, options, instruction, since = PATHS[path]
     ptx = compiled(KERNELS[name], arch, ONE_TILING | options, "pipeline0", with_last=True, **fixed).ptx.decode()
@@ -227,7 +229,7 @@ def test_too_much_shared_memory_names_the_array_and_the_limit():
 @pytest.mark.parametrize(
     ("target", "options", "message"),
     [
-        ("cuda:sm_90", {}, "choose from sm_75, .*sm_90a"),
+        ("cuda:sm_90", {}, "choose from all, sm_75, .*sm_90a"),
         ("cuda", {"colums": 64}, 'did you mean "columns"'),
         ("cuda", {"rows": 100}, "choose from 16, 32"),
         ("cuda", {"cluster": True}, "cannot be True"),
@@ -238,6 +240,7 @@ def test_bad_settings_are_refused(target, options, message):
         tw.printed_kernels(KERNELS["transpose"], target, options)
 
 
+@pytest.mark.full
 def test_a_chain_of_two_thousand_operations_prints():
     unrolled = tuple(range(1000))
 

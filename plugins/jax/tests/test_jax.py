@@ -71,6 +71,7 @@ def test_jit_and_grad(ops, shape):
 
 
 @pytest.mark.parametrize("places", [(1, None), (None, 0), (0, 1)])
+@pytest.mark.sample(2)
 def test_vmap_inside_and_outside_grad(ops, places):
     pairs = zip(((5, 19), (19,)), places, strict=True)
     args = [random(*(shape if at is None else (*shape[:at], 4, *shape[at:]))) for shape, at in pairs]

@@ -32,5 +32,6 @@ def test_options_keep_the_result(compiled, name, options):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 30)) for seed in range(150)])
+@pytest.mark.sample(2)
 def test_random_kernels(compiled, seed):
     random_kernel(Random(seed), DTYPES, without=["64-bit atomics"]).check(compiled)

@@ -29,5 +29,6 @@ def feasible_cases():
 
 
 @pytest.mark.parametrize("case", list(feasible_cases()))
+@pytest.mark.sample(2)
 def test_matches_the_interpreter(compiled, case):
     check(case, compiled(case.kernel), tolerance=CUDA["TOLERANCES"].get(case.kernel.__name__))

@@ -16,6 +16,7 @@ N = Dim("N")
 
 
 @pytest.mark.parametrize("case", [*SIMT["MAPPED"], SIMT["ATTENTIONS"][-1]], ids=str)
+@pytest.mark.sample(2)
 def test_matches_the_interpreter(compiled, case):
     (check_reference if case.reference else check)(case, compiled(case.kernel))
 
