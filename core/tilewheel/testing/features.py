@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilewheel.backend.discovery import split_target
 from tilewheel.errors import ConfigError
-from tilewheel.testing import CASES
+from tilewheel.testing import CASES, GRADIENT_CASES
 
 _CORNER = "Feature"
 _REFUSALS_CORNER = "Backends"
@@ -39,10 +39,11 @@ def write_column(path: Path, outcomes: Iterable[Sequence[str]]) -> None:
     columns = {
         name: {row[0]: row[place] for row in rows[1:] if place < len(row)} for place, name in enumerate(head) if place
     }
-    features = sorted({case.feature for case in CASES}, key=str.lower)
+    cases = (*CASES, *GRADIENT_CASES)
+    features = sorted({case.feature for case in cases}, key=str.lower)
     for backend, found in by_backend.items():
         columns[backend] = {
-            feature: _cell([found.get(case.name, "not run") for case in CASES if case.feature == feature])
+            feature: _cell([found.get(case.name, "not run") for case in cases if case.feature == feature])
             for feature in features
         }
     table = [[_CORNER, *columns], ["---"] * (1 + len(columns))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import pytest
 import tilewheel as tw
 from tilewheel.backend.discovery import find_target
 from tilewheel.ir import DTYPES
-from tilewheel.testing import CASES, Case, Place, check, find_place
+from tilewheel.testing import CASES, GRADIENT_CASES, Case, Place, check, check_gradients, find_place
 from tilewheel.testing.features import read_refusals
 
 
@@ -44,12 +45,20 @@ def _remembered(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _outcome(case: Case, function: Callable[..., Any], config: pytest.Config) -> str:
+def _outcome(case: Case, place: Place, config: pytest.Config) -> str:
+    compiled = functools.cache(place.on_numpy)
+    forward = _remembered(compiled(case.kernel))
+
+    def compare(tolerance: float | None) -> None:
+        check(case, forward, tolerance=tolerance)
+        if case.kernel.grad:
+            check_gradients(case, compiled, tolerance)
+
     try:
-        check(case, function)
+        compare(None)
     except AssertionError:
         if case.is_stated or case.name not in config.getoption("--backend-differs"):
-            check(case, function, tolerance=config.getoption("--backend-tolerance"))
+            compare(config.getoption("--backend-tolerance"))
         return "differs"
     return "passes"
 
@@ -67,7 +76,7 @@ def _is_declared(message: str, place: Place, config: pytest.Config) -> bool:
     )
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [*CASES, *GRADIENT_CASES], ids=str)
 def test_matches_the_interpreter_or_refuses(case: Case, place: Place, request: pytest.FixtureRequest) -> None:
     largest = request.config.getoption("--backend-largest")
     if (
@@ -78,7 +87,7 @@ def test_matches_the_interpreter_or_refuses(case: Case, place: Place, request: p
         pytest.skip(f"has more than {largest} input elements")
     outcome = "FAILS"
     try:
-        outcome = _outcome(case, _remembered(place.on_numpy(case.kernel)), request.config)
+        outcome = _outcome(case, place, request.config)
         if outcome == "differs" and case.name in request.config.getoption("--backend-differs"):
             pytest.xfail("differs, as the backend's docs state")
     except tw.LowerError as error:

@@ -30,8 +30,16 @@ def _gated_norm(x, gate, weight):
 
 
 GRADIENT_CASES = [
-    *cases(gated_norm, "gradients", _gated_norm, ragged=lambda d: (d.floats(35, 40), d.floats(35, 40), d.floats(40))),
     *cases(
-        squared_product, "gradients", lambda a, b: (a @ b) ** 2, ragged=lambda d: (d.floats(35, 40), d.floats(40, 33))
+        gated_norm,
+        "derived gradients",
+        _gated_norm,
+        ragged=lambda d: (d.floats(35, 40), d.floats(35, 40), d.floats(40)),
+    ),
+    *cases(
+        squared_product,
+        "derived gradients",
+        lambda a, b: (a @ b) ** 2,
+        ragged=lambda d: (d.floats(35, 40), d.floats(40, 33)),
     ),
 ]
