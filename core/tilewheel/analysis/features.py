@@ -11,6 +11,8 @@ def beyond_tiles(program: Program) -> tuple[str, Location, str] | None:
         match node:
             case Loop(Threads()):
                 return "has no threads", node.location, "write this with tiles"
+            case Atomic() if node.memory.is_room:
+                return "has no atomics, with which topk collects the best of a long row", node.location, "use argmax"
             case Atomic() | Fence():
                 return "has no atomics", node.location, "write with += to an Accumulate[...] operand"
             case Print():

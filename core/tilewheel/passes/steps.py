@@ -127,7 +127,7 @@ def _with_own_arguments(draft: Program, declared: int, modes: Mapping[Memory, Mo
         mode = memory.mode if memory in keeps else _mode_of_use(draft, memory, modes.get(memory, memory.mode))
         extents = copy(memory.extents)
         copy.copies[memory] = ir.GlobalOperand(
-            names[memory], memory.dtype, mode, memory.shape, extents, memory.location
+            names[memory], memory.dtype, mode, memory.shape, extents, memory.location, is_room=memory.is_room
         )
     (grid,) = copy.block([draft.grid])
     program = replace(

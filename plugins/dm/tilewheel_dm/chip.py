@@ -22,7 +22,13 @@ RNGD = Target(
     archs=("rngd",),
     description="FuriosaAI RNGD, through TCL",
     dtypes=(f32, f16, bf16, f8e4m3, i8, i16, i32, u8, u16, u32, boolean),
-    limits={"clusters": CLUSTERS, "slices": SLICES, "slice_bytes": SLICE_BYTES, "hbm_bytes": HBM_BYTES},
+    limits={
+        "clusters": CLUSTERS,
+        "slices": SLICES,
+        "slice_bytes": SLICE_BYTES,
+        "hbm_bytes": HBM_BYTES,
+        "shared_bytes": 0,
+    },
     matrix_shapes=tuple(
         MatrixShape("dpe", 1, 8, 64 // operand.bytes, operand, total)
         for operand, total in ((bf16, f32), (f8e4m3, f32), (i8, i32))
@@ -39,6 +45,8 @@ def round_up(number: int, multiple: int) -> int:
 class Settings:
     edf: bool = False
     """Whether `lower` also runs the vendor's compiler."""
+    hints: bool = False
+    """Whether to choose hints for each dot's layout by the vendor's estimate. The default is `edf`."""
     slice_bytes: int = SLICE_BYTES
     """How much of each slice a plan may use."""
     max_steps: int | None = None
@@ -55,11 +63,11 @@ class Settings:
             is_valid, expected = _check(name, value)
             if not is_valid:
                 raise ConfigError(f"the option {name} of {RNGD} must be {expected}, not {value!r}")
-        return Settings(**(options or {}))
+        return Settings(**{"hints": (options or {}).get("edf", False), **(options or {})})
 
 
 def _check(name: str, value: object) -> tuple[bool, str]:
-    if name == "edf":
+    if name in ("edf", "hints"):
         return isinstance(value, bool), "true or false"
     if name == "scalars":
         is_table = isinstance(value, Mapping) and all(isinstance(each, int | float) for each in value.values())

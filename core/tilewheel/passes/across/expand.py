@@ -24,9 +24,11 @@ _LONGEST_IN_REGISTERS = 4096
 _TYPICAL_LONG_ROW, _TYPICAL_RANKS = 32768, 16
 
 
-def expand_tile_operations(sequence: ir.Sequence, native: Collection[str], most_held: int = 0) -> ir.Sequence:
+def expand_tile_operations(
+    sequence: ir.Sequence, native: Collection[str], most_held: int = 0, has_shared: bool = True
+) -> ir.Sequence:
     """A target that holds tiles of up to `most_held` elements in registers gets another launch for longer rows."""
-    return _Expansion(native, most_held).sequence(sequence)
+    return _Expansion(native, most_held, has_shared=has_shared).sequence(sequence)
 
 
 def expand_for_gradients(sequence: ir.Sequence) -> ir.Sequence:
@@ -49,6 +51,7 @@ class _Expansion:
     native: Collection[str]
     most_held: int = 0
     is_differentiated: bool = False
+    has_shared: bool = True
 
     def sequence(self, sequence: ir.Sequence) -> ir.Sequence:
         if not any(map(_operations, sequence.programs)):
@@ -111,7 +114,7 @@ class _Expansion:
 
     def steps(self, program: Program, longest: int) -> list[Node]:
         """They are written with the program's own arguments."""
-        rooms = Rooms(program, are_reused=not self.is_differentiated)
+        rooms = Rooms(program, are_reused=not self.is_differentiated, has_shared=self.has_shared)
         while self.most_held and (long := self.long_sort(program, longest)):
             program = sort_ahead(rooms.host, program, long)
         # An expansion may hold simpler nodes of these kinds.

@@ -56,10 +56,11 @@ class Rooms:
 
     Args:
         are_reused: Whether rooms for the same use and shape are one.
+        has_shared: Whether the target has shared memory. If not, every room lies in scratch.
     """
 
-    def __init__(self, program: ir.Program, are_reused: bool) -> None:
-        self._program, self._are_reused = program, are_reused
+    def __init__(self, program: ir.Program, are_reused: bool, has_shared: bool = True) -> None:
+        self._program, self._are_reused, self._has_shared = program, are_reused, has_shared
         self.host = host_of(program)[0]
         self._sizes: dict[Axis, int] = {}
         self._memories: dict[Hashable, ir.Memory] = {}
@@ -121,7 +122,7 @@ class Rooms:
 
     def _shared(self, dtype: DType, extents: tuple[Value, ...], location: ir.Location) -> ir.Shared | None:
         sizes = tuple(size for size in map(ir.constant, extents) if size is not None)
-        if len(sizes) < len(extents):
+        if len(sizes) < len(extents) or not self._has_shared:
             return None
         made = ir.Shared("tile", dtype, ir.Mode.INOUT, sizes, extents, location, is_room=True)
         held = (*self._memories.values(), made)

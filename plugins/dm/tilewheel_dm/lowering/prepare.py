@@ -24,6 +24,10 @@ _PIPELINE: tuple[Callable[[ir.Program], ir.Program], ...] = (
 def prepare(program: ir.Program) -> ir.Program:
     if cause := analysis.beyond_tiles(program):
         raise RNGD.refusal(*cause)
+    for operand in program.operands:
+        if operand.is_room and operand.dtype.bits == 64:
+            limit = f"has no {operand.dtype}, in which a long sort keeps each key with its place"
+            raise RNGD.refusal(limit, operand.location, "sort along a fixed axis of up to 32")
     program = passes.run_passes(program, _PIPELINE)
     RNGD.require_dtypes([*program.operands, *program.scalars, *ir.nodes_of(program, ir.Value)])
     return program
