@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ from benchmarks.dm_kernels import double, put_rows, take_rows
 
 PEERS = Path(__file__).with_name("dm_peers")
 EXAMPLES = Path(__file__).parents[1] / "examples/kernels/src/tilewheel_examples/kernels.py"
-GOAL = 1.1
+GOAL, ATTENTION_GOAL = 1.1, 1.2
+"""The vendor's attention rounds its scores to bf16, so its passes over them move half as much."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +39,18 @@ class Comparison:
 
     @property
     def is_met(self) -> bool:
-        return 0 < self.ours <= GOAL * self.theirs
+        return 0 < self.ours <= (ATTENTION_GOAL if self.name == "attention" else GOAL) * self.theirs
 
 
-def compare() -> list[Comparison]:
+def compare(names: Collection[str] = ()) -> list[Comparison]:
+    """Of all the kernels, unless some are named."""
     examples = runpy.run_path(str(EXAMPLES))
     command = [str(TOOLS.install() / "bin/python"), "-I", str(PEERS / "from_vendor.py")]
     vendors = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     written = {path.stem: path.read_text() for path in PEERS.glob("*.tc")}
     small, large = {"M": 256, "N": 128}, {"M": 1024, "N": 4096, "T": bf16}
-    # The vendor's rms_norm has its epsilon built in.
-    options = {"scalars": {"eps": 1e-6}}
+    # The vendor's rms_norm has its epsilon built in. A build that makes a binary chooses hints.
+    options = {"scalars": {"eps": 1e-6}, "hints": True}
     jobs: list[tuple[str, dict[str, str], tw.Kernel, Any]] = [
         ("add", written, examples["add"], {"N": 256 * 128, "T": f32}),
         ("layout", written, double, small),
@@ -60,6 +63,7 @@ def compare() -> list[Comparison]:
         ("matmul", vendors, examples["matmul"], large | {"K": 1024}),
         ("linear_gelu", vendors, examples["linear_gelu"], large | {"K": 1024}),
         ("gather", vendors, take_rows, {"M": 4096, "N": 1024, "K": 512}),
+        ("attention", vendors, examples["causal_attention"], {"B": 1, "H": 8, "S": 1024, "D": 128, "T": bf16}),
     ]
     return [
         Comparison(
@@ -69,6 +73,7 @@ def compare() -> list[Comparison]:
             dm.cycles(peers[name]),
         )
         for name, peers, ours, fixed in jobs
+        if name in names or not names
     ]
 
 
@@ -85,7 +90,7 @@ def plan_matmul(size: int) -> tuple[float, float]:
 
 def main() -> int:
     verdicts = []
-    print(f"{'kernel':<13}{'peer':<17}{'ours':>8}{'theirs':>8}  ratio, goal {GOAL}")
+    print(f"{'kernel':<13}{'peer':<17}{'ours':>8}{'theirs':>8}  ratio, goal {GOAL}, or {ATTENTION_GOAL} for attention")
     for each in compare():
         verdicts.append(each.is_met)
         figures = f"{each.ours:>8}{each.theirs:>8}  {each.ours / each.theirs:.2f}"

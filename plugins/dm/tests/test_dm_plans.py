@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tilewheel as tw
 import tilewheel_dm as dm
-from tilewheel import Accumulate, Out, atomic_add, bf16, dims, f32, f64, grid, i32, kernel, tiles
+from tilewheel import Accumulate, InOut, Out, atomic_add, bf16, dims, f32, f64, grid, i32, indices, kernel, tiles
 
-N = dims("N")
+M, N, K = dims("M N K")
 SLICE = 512 * 1024
 
 
@@ -43,6 +43,59 @@ def test_the_transfers_move_every_element_to_where_its_mapping_says(examples, pl
     assert done == plan.transfers and len(done) >= 4
     assert plan.slice_bytes <= slice_bytes
     assert any(transfer.steps for transfer in done) == (slice_bytes < SLICE)
+
+
+@kernel
+def moves_rows(table: f32[M, N], origins: i32[K], places: i32[K], out: InOut[f32[M, N]], plain: InOut[f32[M, N]]):
+    for k in grid(tiles(K)):
+        out[places[k], :] = 2 * table[origins[k], :]
+        plain[origins[k], :] = table[k, :]
+
+
+def test_gathers_and_scatters_are_replayed(planned):
+    plan, device, rng = planned(moves_rows, M=37, N=13, K=11), dm.Device(), np.random.default_rng(0)
+
+    def contents(buffer):
+        shape = tuple(buffer.mapping.axes.values())
+        values = rng.permutation(37)[:11] if buffer.dtype is i32 else rng.normal(1, 1, shape)
+        return values.astype(buffer.dtype.numpy)
+
+    def rows(buffer):
+        values = buffer.on(device).view().read()
+        return values.T if values.shape[0] == 13 else values
+
+    seen = []
+    for event in plan.replay(device, contents):
+        if isinstance(event, dm.IndexedTransfer):
+            source, found, index = map(rows, (event.source, event.destination, event.index))
+            expected = rows(event.initial) if event.initial else source[index]
+            if event.initial:
+                expected[index] = source
+            np.testing.assert_array_equal(found, expected)
+            seen.append((str(event).split()[0], event.source.is_in_dm))
+    assert sorted(seen) == [("dma_gather", False), ("dma_scatter", False), ("dma_scatter", True)]
+
+
+def test_indices_that_are_arguments_are_checked_off_the_chip(examples):
+    tcl, plan = tw.printed_kernels(moves_rows, "dm", M=37, N=13, K=11)
+    assert "faults" not in tcl.source and plan.source.count("the launcher checks") == 2
+
+
+@kernel
+def regroups(x: f32[M, N], out: Out[f32[M // 3, 3 * N]]):
+    for m in grid(tiles(M)):
+        out[m // 3, m % 3 * N + indices(N)] = x[m, :] + 1
+
+
+def test_a_divided_tile_needs_no_scatter(planned):
+    assert "scatter(" not in dm.print_tcl(planned(regroups, M=36, N=13))
+
+
+def test_a_mask_on_a_dot_takes_no_pass_of_its_own(examples, planned):
+    plan = planned(examples.causal_attention, B=1, H=8, S=512, D=64, T=bf16)
+    passes = [each for each in plan.block if each.reads and each.reads[0].size == 8 * 512 * 512]
+    # The maximum, the exponential, the sum, the rounding and the second dot, which reads only its divisor besides.
+    assert len(passes) == 5 and len(passes[-1].reads) == 3
 
 
 def test_addresses_are_reused_but_never_shared(examples, planned):
@@ -93,8 +146,21 @@ def repeats(x: f32[N], out: Out[f32[N]], times: i32):
     out[:] = y
 
 
+@kernel
+def sorts(x: f32[N], out: Out[f32[N]]):
+    out[:] = x[:].sort(N)
+
+
+@kernel
+def best(x: f32[N], out: Out[f32[3]]):
+    j = tw.axis(3)
+    out[j] = x[:].topk(N, j)[0]
+
+
 def test_refusals_point_to_their_line(examples):
     refusals = [
+        (sorts, {"N": 99}, "has no u64, in which a long sort", "sort(N)"),
+        (best, {"N": 9000}, "has no atomics, with which topk", "topk(N, j)"),
         (examples.histogram, {"N": 99}, "has no threads", "threads(256)"),
         (count, {"N": 9}, "has no atomics", "atomic_add"),
         (doubles, {"N": 9}, "has no f64", "x: f64[N]"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tilewheel as tw
 import tilewheel_dm as dm
-from tilewheel import Exclusive, InOut, Out, dims, f32, grid, i32, ir, kernel, tiles, u32, where, zeros
+from tilewheel import Exclusive, InOut, Out, dims, f32, grid, i32, indices, ir, kernel, tiles, u32, where, zeros
 from tilewheel.frontend import trace
 from tilewheel.testing import CASES, GRADIENT_CASES, Data, cases, check, check_gradients, example_cases
 from tilewheel.testing.random_kernels import random_kernel
@@ -62,8 +62,22 @@ def distances(x: f32[M], y: f32[N], out: Out[f32[M]], nearest: Out[i32[M]]):
         out[m], nearest[m] = gap.min(N), gap.argmin(N)
 
 
+@kernel
+def regroups(x: f32[M, N], scale: f32[M // 6], out: Out[f32[M // 3, 3 * N]]):
+    for m in grid(tiles(M)):
+        out[m // 3, m % 3 * N + indices(N)] = x[m, :] * scale[m // 6] + (m + 4) // 3
+
+
+@kernel
+def faded(x: f32[M, N], fade: f32[M], total: f32[M], out: Out[f32[M, N]]):
+    for m in grid(tiles(M)):
+        out[m, :] = (zeros(m, N) * fade[m] + x[m, :]) / total[m]
+
+
 EDGES = np.float32([0, -0.0, 1, -1, 0.5, -2.5, 3, -7, np.inf, -np.inf, np.nan])
 OWN = [
+    *cases(regroups, "", None, long=lambda d: (d.floats(642, 53), d.floats(107))),
+    *cases(faded, "", None, edges=lambda d: (d.floats(121, 5), *(each.ravel() for each in np.meshgrid(EDGES, EDGES)))),
     *cases(powers, "", None, edges=lambda d: [each.ravel() for each in np.meshgrid(EDGES, EDGES)]),
     *cases(comparisons, "", None, edges=lambda d: (np.append(EDGES, np.float32([3e38, -3e38])),) * 2),
     *cases(decayed_sums, "", None, long=lambda d: (d.floats(21, 7001),)),
@@ -80,7 +94,7 @@ ESTIMATED = """
 """.split()  # noqa: SIM905
 CUT = """
     add-bf16 softmax-bf16 linear_int8-bf16 matmul-deep causal_attention-ragged matmul_split_k-ragged column_sum-ragged
-    cumsum_rows-long ordered_sums-dirty decayed_sums-long distances-ragged
+    cumsum_rows-long ordered_sums-dirty decayed_sums-long distances-ragged regroups-long
 """.split()  # noqa: SIM905
 LIMITS = "has no (threads|shared memory|atomics|[fiu]64|f8e5m2|exact // or % of floats)"
 

@@ -19,12 +19,12 @@ from tilewheel.ir import Program
 from tilewheel.vendor import SimulatorError
 
 from tilewheel_dm import launcher
-from tilewheel_dm.artifact import artifact
+from tilewheel_dm.artifact import artifact, source
 from tilewheel_dm.chip import RNGD, Settings
 from tilewheel_dm.device import Context, Device, TensorError
 from tilewheel_dm.mappings import Axis, Broadcast, Mapping, MappingError, Pair, Reframe
 from tilewheel_dm.parsing import mapping
-from tilewheel_dm.plan import Buffer, Plan, Transfer
+from tilewheel_dm.plan import Buffer, IndexedTransfer, Plan, Transfer
 from tilewheel_dm.planner import make_plan
 from tilewheel_dm.printing import print_tcl
 from tilewheel_dm.tensors import DmTensor, HbmTensor, View
@@ -39,6 +39,7 @@ __all__ = [
     "Device",
     "DmTensor",
     "HbmTensor",
+    "IndexedTransfer",
     "Mapping",
     "MappingError",
     "Pair",
@@ -71,7 +72,7 @@ def target(arch: str | None) -> Target:
 def printed_kernels(program: Program, target: Target, options: Options) -> list[PrintedKernel]:
     plan = make_plan(program, options)
     return [
-        PrintedKernel(f"{program.symbol}.tc", "kernel", print_tcl(plan)),
+        PrintedKernel(f"{program.symbol}.tc", "kernel", source(plan, Settings.of(options))),
         PrintedKernel(f"{program.symbol}.plan", "plan", str(plan)),
     ]
 

@@ -8,16 +8,22 @@ from typing import Any
 
 from tilewheel.backend import LaunchedArtifact
 
+from tilewheel_dm import checks
 from tilewheel_dm.chip import Settings
 from tilewheel_dm.graph import Argument, Tensor
 from tilewheel_dm.lowering import OVERRUN
 from tilewheel_dm.plan import Plan
 from tilewheel_dm.printing import print_tcl
 from tilewheel_dm.vendor.compiler import compile_edf
+from tilewheel_dm.vendor.hints import hinted_tcl
+
+
+def source(plan: Plan, settings: Settings) -> str:
+    return hinted_tcl(plan) if settings.hints else print_tcl(plan)
 
 
 def artifact(plan: Plan, settings: Settings) -> LaunchedArtifact:
-    tcl = print_tcl(plan)
+    tcl = source(plan, settings)
     files = {"kernel.tc": tcl.encode(), "interface.json": json.dumps(_interface(plan, settings)).encode()}
     if settings.edf and plan.returns:
         files["kernel.edf"] = compile_edf(tcl, plan.graph.program)
@@ -51,4 +57,5 @@ def _interface(plan: Plan, settings: Settings) -> dict[str, Any]:
         "parameters": [form(*each) for each in given],
         "results": [{"name": name, "whole": plan.graph.results[name].shape} for name in plan.returns],
         "overrun": OVERRUN,
+        "checks": list(map(checks.describe, plan.graph.checks)),
     }

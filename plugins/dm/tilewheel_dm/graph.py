@@ -161,6 +161,16 @@ class Linear:
         terms = sorted((term for term in sums.items() if term[1]), key=lambda term: -term[1])
         return Linear(tuple(terms), self.offset + factor * other.offset)
 
+    def divided(self, by: int) -> tuple[Linear, Linear] | None:
+        """The floored quotient and the remainder, if both are linear."""
+        whole, (quotient, remainder) = (
+            tuple((dim, n // by) for dim, n in self.terms if n % by == 0),
+            divmod(self.offset, by),
+        )
+        rest = tuple((dim, n) for dim, n in self.terms if n % by)
+        low, high = (remainder + sum(pick(n * (dim.size - 1), 0) for dim, n in rest) for pick in (min, max))
+        return (Linear(whole, quotient), Linear(rest, remainder)) if low >= 0 and high < by else None
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -234,6 +244,15 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Check:
+    """The launcher sets a cell of an operand to 1 if `condition` is anywhere not 0."""
+
+    operand: str
+    cell: int
+    condition: Tensor
+
+
+@dataclass(frozen=True)
 class Graph:
     program: ir.Program
     results: Mapping[str, Tensor]
@@ -241,3 +260,4 @@ class Graph:
     names: Mapping[Tensor, str]
     cuts: Mapping[object, Cut]
     """By the program's level, outermost first."""
+    checks: tuple[Check, ...] = ()

@@ -23,7 +23,7 @@ from tilewheel_dm.graph import (
     Tensor,
 )
 from tilewheel_dm.layouts import HbmLayout, spread
-from tilewheel_dm.plan import Buffer, Plan, Transfer, Work
+from tilewheel_dm.plan import Buffer, Dma, IndexedTransfer, Plan, Transfer, Work
 from tilewheel_dm.schedule import Block, Loop, Statement, flattened, schedule
 
 _HBM_ALIGNMENT = 256
@@ -71,7 +71,7 @@ class Placement:
         self.parameters |= {each: each for each in self.returns.values() if isinstance(each.op, Argument)}
         self.layouts = self._layouts()
 
-        self.events: list[Transfer | Work] = []
+        self.events: list[Dma | Work] = []
         self.locations: list[ir.Location] = []
         self.buffers: list[Buffer] = []
         self.in_hbm: dict[Tensor, Buffer] = {}
@@ -124,7 +124,7 @@ class Placement:
                 found.add(() if user and isinstance(user.op, Computed) else None)
         return found
 
-    def _add(self, event: Transfer | Work, location: ir.Location, *touched: Buffer) -> None:
+    def _add(self, event: Dma | Work, location: ir.Location, *touched: Buffer) -> None:
         for buffer in touched:
             buffer.last = len(self.events)
         self.events.append(event)
@@ -168,21 +168,19 @@ class Placement:
         is_moved = len(statement.chain) == 1 and isinstance(result.op, Commit) and result.dtype is reads[0].dtype
         if isinstance(result.op, Computed) and not (is_moved and reads[0] not in self.in_dm):
             used = [self._need_in_dm(each) for each in reads]
+            text = f"compute {self._allocate(result, True).name} from {', '.join(each.name for each in used)}"
+            self._add(Work(text), result.location, *used)
         elif isinstance(result.op, Gather):
-            used = [self._need_in_hbm(each) for each in reads]
+            table, index = map(self._need_in_hbm, reads)
+            self._add(IndexedTransfer(table, self._allocate(result, True), index), result.location)
+        elif isinstance(result.op, Scatter):
+            rows = self.in_dm.get(reads[0]) or self._need_in_hbm(reads[0])
+            index, initial = map(self._need_in_hbm, reads[1:])
+            self._add(IndexedTransfer(rows, self._allocate(result, False), index, initial), result.location, rows)
         else:
-            rows = reads[:1] if isinstance(result.op, Scatter) and reads[0] in self.in_dm else ()
-            used = [self.in_dm[each] for each in rows]
-            for each in reads[len(rows) :]:
+            for each in reads:
                 if each in self.in_dm:
                     self._need_in_hbm(each)
-            if rows:
-                text = f"dma_scatter {self.names[rows[0]]} -> {self._allocate(result, False).name}"
-                self._add(Work(text), result.location, *used)
-            return
-        verb = "gather" if isinstance(result.op, Gather) else "compute"
-        text = f"{verb} {self._allocate(result, True).name} from {', '.join(each.name for each in used)}"
-        self._add(Work(text), result.location, *used)
 
     def _place_loop(self, loop: Loop) -> None:
         step, location = self.axes[loop.op.step], next(iter(loop.outcomes.values())).location

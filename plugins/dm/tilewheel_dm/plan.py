@@ -72,6 +72,10 @@ class Transfer:
             views[side] = views[side].tile(axis, min(step, views[side].shape[axis] - 1), 1)
         return views[0], views[1]
 
+    def run(self, device: Device, step: int) -> None:
+        source, destination = self.views(device, step)
+        source.copy_to(device.tdma, destination)
+
     def __str__(self) -> str:
         in_dm = self.source if self.source.is_in_dm else self.destination
         size = math.prod(in_dm.mapping.axes.values()) * in_dm.dtype.bytes
@@ -79,6 +83,35 @@ class Transfer:
         names = [each.name + ("" if each.is_in_dm else tile) for each in (self.source, self.destination)]
         how = "to_hbm" if self.source.is_in_dm else "to_dm"
         return f"{how} {names[0]} -> {names[1]}: {size} B in packets of {min(in_dm.bytes, PACKET_BYTES)} B"
+
+
+@dataclass(frozen=True)
+class IndexedTransfer:
+    """A gather from the rows of `source`; or a scatter to those of `destination`, which starts as `initial`."""
+
+    source: Buffer
+    destination: Buffer
+    index: Buffer
+    initial: Buffer | None = None
+
+    def run(self, device: Device, step: int) -> None:
+        source, destination, index = (each.on(device) for each in (self.source, self.destination, self.index))
+        if self.initial is None:
+            assert isinstance(source, HbmTensor)
+            source.dma_gather(index, destination)
+        else:
+            assert isinstance(destination, HbmTensor)
+            self.initial.on(device).view().copy_to(device.tdma, destination.view_mut())
+            source.dma_scatter(index, destination)
+
+    def __str__(self) -> str:
+        source, destination, index = self.source.name, self.destination.name, self.index.name
+        if self.initial is None:
+            return f"dma_gather {source}[{index}] -> {destination}"
+        return f"dma_scatter {source} -> {destination}[{index}], over a copy of {self.initial.name}"
+
+
+Dma = Transfer | IndexedTransfer
 
 
 @dataclass(frozen=True)
@@ -104,11 +137,11 @@ class Plan:
     layouts: Table[Tensor, HbmLayout]
     """Of the parameters that do not lie plainly."""
     buffers: tuple[Buffer, ...]
-    events: tuple[Transfer | Work, ...]
+    events: tuple[Dma | Work, ...]
 
     @property
-    def transfers(self) -> list[Transfer]:
-        return [event for event in self.events if isinstance(event, Transfer)]
+    def transfers(self) -> list[Dma]:
+        return [event for event in self.events if isinstance(event, Dma)]
 
     @property
     def slice_bytes(self) -> int:
@@ -119,18 +152,17 @@ class Plan:
     def hbm_bytes(self) -> int:
         return max((each.address + each.bytes for each in self.buffers if not each.is_in_dm), default=0)
 
-    def replay(self, device: Device, contents: Callable[[Buffer], Array], step: int = 0) -> Iterator[Transfer]:
+    def replay(self, device: Device, contents: Callable[[Buffer], Array], step: int = 0) -> Iterator[Dma]:
         """Runs the transfers on the model, yielding after each, with one step for each loop.
 
         The model refuses buffers that overlap while they live. `contents` stands in for the work: it gives the values
-        of each buffer as it comes to life, with the axes in the order of its mapping.
+        of each buffer as it comes to life, with the axes in the order of its mapping. Indices must be in range.
         """
         for number, event in enumerate(self.events):
             for buffer in (each for each in self.buffers if each.first == number):
                 buffer.on(device).claim().view_mut().write(contents(buffer))
-            if isinstance(event, Transfer):
-                source, destination = event.views(device, step)
-                source.copy_to(device.tdma, destination)
+            if isinstance(event, Dma):
+                event.run(device, step)
                 yield event
             for buffer in (each for each in self.buffers if each.last == number):
                 buffer.on(device).free()
@@ -141,6 +173,7 @@ class Plan:
             f"{self.graph.program.name}: {self.slice_bytes} B in each of {CLUSTERS} x {SLICES} slices, "
             f"{self.hbm_bytes} B of HBM",
             *(f"{cut.name}: {cut.count} in parts of {cut.part}, so as to fit" for cut in cuts),
+            *(f"the launcher checks: {each.condition.location.text.strip()}" for each in self.graph.checks),
         ]
         for title, is_in_dm in (("HBM", False), ("DM", True)):
             lines += ["", title, *(f"  {each}" for each in self.buffers if each.is_in_dm == is_in_dm)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from tilewheel import ir
@@ -30,17 +30,29 @@ from tilewheel_dm.graph import (
 from tilewheel_dm.plan import Plan
 from tilewheel_dm.schedule import Block, Loop, Statement, fenced, is_outer
 
-# The compiler's default search for the best layouts takes far longer.
-_CONFIG = {"lowering_mode": "Heuristic", "local_population_threshold": 0}
+# The compiler's default search for each operation's layout takes several times as long, and minutes for attention.
+_CONFIG = {
+    "lowering_mode": "Heuristic",
+    "local_population_threshold": 0,
+    "hierarchical_tactic_population": True,
+    "max_num_partitioning_axes": 2,
+    "reshape_einsum_mode": "None",
+    "scheduler_beam_search": False,
+    "allow_reduce_by_ve_cluster_chip_reduce": False,
+    "allow_reduce_by_ve_cluster_chip_reduce_base_population": False,
+}
 _POSTFIX = ("to_i31", "to_f31", "as_i", "as_f")
 _INDENT = "    "
 
+Hints = Mapping[Tensor, Sequence[str]]
+"""What the vendor's compiler is told of the layout of some dots."""
 
-def print_tcl(plan: Plan) -> str:
+
+def print_tcl(plan: Plan, hints: Hints | None = None) -> str:
     program = plan.graph.program
     if not plan.returns:
         return f"# {ir.source_note(program.location)}\n# At these shapes it writes nothing.\n"
-    return _Printer(plan).function()
+    return _Printer(plan, hints or {}).function()
 
 
 def _literal(value: ir.Number) -> str:
@@ -52,8 +64,8 @@ def _dtype(dtype: ir.DType) -> str:
 
 
 class _Printer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.names = plan, plan.names
+    def __init__(self, plan: Plan, hints: Hints) -> None:
+        self.plan, self.names, self.hints = plan, plan.names, hints
         self.dims: dict[Dimension, None] = {}
         self.note = ""
         self.fenced = fenced(plan.block)
@@ -196,7 +208,8 @@ class _Printer:
         name = self.names[result] + "fenced" * (result in self.fenced)
         yield f"{name}: {self.type(result)} = tk.{_tactic(statement)}("
         yield from (_INDENT + line for line in (*lines, f"write.to({self.type(result)})"))
-        yield ")"
+        hints = ", ".join(self.hints.get(head, ()))
+        yield f") @ context(heuristic_hint = {{ {hints} }})" if hints else ")"
         if result in self.fenced:
             yield self.define(result, f"via_dram({name})")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewheel_dm.graph import (
@@ -48,6 +48,7 @@ class Loop:
 
 
 Block = tuple[Statement | Loop, ...]
+Rank = Callable[[Tensor], tuple[int, ...]]
 
 
 def flattened(block: Block) -> Iterator[Statement | Loop]:
@@ -61,6 +62,7 @@ def fenced(block: Block) -> set[Tensor]:
     """The results that must be kept apart from their readers.
 
     The vendor's compiler fuses further, and then refuses a chain that tests two conditions, or a value of its own.
+    It also makes again the chains on which it panics, which `_is_allowed` names.
     """
     with_test, found = set[Tensor](), set[Tensor]()
     upstream: dict[Tensor, set[Tensor]] = defaultdict(set)
@@ -74,6 +76,8 @@ def fenced(block: Block) -> set[Tensor]:
             fused, upstream[statement.result] = with_test & set(statement.reads), {streamed, *upstream[streamed]}
             if tested:
                 found |= fused | {each for each in tested & upstream[streamed] if isinstance(each.op, Computed)}
+        if isinstance(statement.chain[0].op, Reduction) and _widens(statement.chain):
+            found |= with_test & {statement.reads[0]}
         if tested or fused:
             with_test.add(statement.result)
     return found
@@ -111,29 +115,40 @@ def schedule(results: Collection[Tensor]) -> Block:
 def _statement(root: Tensor, users: Mapping[Tensor, set[Tensor | None]], depths: Mapping[Tensor, int]) -> Statement:
     if not isinstance(root.op, Computed):
         return Statement((root,), root.args)
-    chain = _longest_chain(root, users, depths)
-    while len(chain) > 1 and not _is_allowed(chain):
-        del chain[0]
+    # The deepest argument may be a reduction that widens again. If it is not, the largest saves more.
+    ranks: tuple[Rank, ...] = (lambda arg: (depths[arg],), lambda arg: (arg.size, depths[arg]))
+    chains = [_longest_chain(root, users, rank) for rank in ranks]
+    chain = max(chains, key=lambda chain: sum(each.size for each in chain))
     return Statement(tuple(chain), _reads(chain))
 
 
-def _longest_chain(
-    root: Tensor, users: Mapping[Tensor, set[Tensor | None]], depths: Mapping[Tensor, int]
-) -> list[Tensor]:
-    """Follows the deepest arguments back from `root`, while nothing else uses them and the reads are few enough."""
+def _longest_chain(root: Tensor, users: Mapping[Tensor, set[Tensor | None]], rank: Rank) -> list[Tensor]:
+    """Follows the arguments of highest rank back from `root`, while nothing else uses them and TCL allows it."""
     chain, reads = [root], set[Tensor]()
-    while len(chain) < _MAX_CHAIN and not isinstance(chain[0].op, Contraction | Broadcast):
+    while len(chain) < _MAX_CHAIN and not (isinstance(chain[0].op, Contraction | Broadcast) or _is_repeated(chain[0])):
         args = chain[0].args[isinstance(chain[0].op, Select) :]
         fusable = [arg for arg in args if isinstance(arg.op, Vector | Select | Reduction | Contraction)]
-        deepest = max((arg for arg in fusable if arg.home is root.home), key=depths.__getitem__, default=None)
-        if deepest is None or not users[deepest].issubset(chain):
+        before = max((arg for arg in fusable if arg.home is root.home), key=rank, default=None)
+        if before is None or not (users[before].issubset(chain) or _is_repeated(before)):
             break
         reads.update(arg for arg in chain[0].args if not arg.is_immediate)
-        reads.discard(deepest)
+        reads.discard(before)
         if len(reads) > _MAX_READS:
             break
-        chain.insert(0, deepest)
+        chain.insert(0, before)
+    while len(chain) > 1 and not _is_allowed(chain):
+        del chain[0]
     return chain
+
+
+def _is_repeated(tensor: Tensor) -> bool:
+    """Whether it masks a product by a matrix. Each reader does that again, since alone it would take a whole pass."""
+    if not isinstance(tensor.op, Select) or not 1 < len(tensor.args[0].dims) < len(tensor.dims):
+        return False
+    varying = [arm for arm in tensor.args[1:] if not arm.is_immediate]
+    while len(varying) == 1 and isinstance(varying[0].op, Vector):
+        varying = [arg for arg in varying[0].args if not arg.is_immediate]
+    return len(varying) == 1 and isinstance(varying[0].op, Contraction)
 
 
 def _reads(chain: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -149,6 +164,10 @@ def _reads(chain: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def is_outer(head: Tensor) -> bool:
     """Whether an instruction's result has more dimensions than either argument."""
     return isinstance(head.op, Vector) and all(len(arg.dims) < len(head.dims) for arg in head.args)
+
+
+def _widens(chain: Sequence[Tensor]) -> bool:
+    return any(len(each.dims) > len(before.dims) for before, each in itertools.pairwise(chain))
 
 
 def _is_allowed(chain: Sequence[Tensor]) -> bool:
@@ -168,6 +187,9 @@ def _is_allowed(chain: Sequence[Tensor]) -> bool:
     if any(isinstance(each.op, Select) and not (each.args[1].dims or each.args[2].dims) for each in chain[1:]):
         return False
     if isinstance(head.op, Contraction) and any(arg in head.args for each in chain[1:] for arg in each.args):
+        return False
+    if _widens(chain) and isinstance(head.op, Select) and not _is_repeated(head):
+        # In some layouts it panics if what was selected is used again after a reduction.
         return False
     if any(isinstance(each.op, Reduction) and each.op.spelling == "cumsum" for each in chain):
         return False

@@ -89,6 +89,20 @@ class Tensor:
         levels = self._parsed({"cluster": cluster, "slice": slice, "element": element})
         return self._moved(context, DmTensor.from_addr(self.device, self.dtype, address, **levels))
 
+    def dma_scatter(
+        self, index: Tensor, output: HbmTensor, scaled: bool = False, context: Context | None = None
+    ) -> None:
+        """`output[n, index[n, k], v] = self[n, k, v]`, where N, K and V each stand for any number of axes.
+
+        Args:
+            scaled: Whether `index` holds byte offsets along the output's own axis, in place of rows.
+            context: The tensor DMA context, which is the default.
+        """
+        cells = _indexed_cells("scatter", self, index, output, scaled, context)
+        result = output.view().read()
+        result[cells] = self.view().read()
+        output.view_mut().write(result)
+
     def claim(self: TensorT) -> TensorT:
         """Marks its addresses as taken, as the transfers do for what they make."""
         self.memory.require_apart(self.addresses, self.memory.taken)
@@ -114,6 +128,11 @@ class HbmTensor(Tensor):
     def from_addr(device: Device, dtype: DType, address: int, element: Mapping, chip: Mapping = ONE_CHIP) -> HbmTensor:
         """A handle on what lies at an address."""
         return HbmTensor(device=device, dtype=dtype, address=address, chip=chip, element=element)
+
+    def dma_gather(self, index: Tensor, output: Tensor, scaled: bool = False, context: Context | None = None) -> None:
+        """`output[n, k, v] = self[n, index[n, k], v]`: the inverse of `dma_scatter`."""
+        cells = _indexed_cells("gather", output, index, self, scaled, context)
+        output.view_mut().write(np.asarray(self.view().read()[cells]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,38 +169,6 @@ class DmTensor(Tensor):
         if not isinstance(destination, DmTensor):
             raise TensorError("a parallel copy goes to a DmTensor; to_hbm reaches HBM")
         _copy(self.view(), destination.view_mut())
-
-    def dma_scatter(
-        self, index: Tensor, output: HbmTensor, scaled: bool = False, context: Context | None = None
-    ) -> None:
-        """`output[n, index[n, k], v] = self[n, k, v]`, where N, K and V each stand for any number of axes.
-
-        Args:
-            scaled: Whether `index` holds byte offsets along the output's own axis, in place of rows.
-            context: The tensor DMA context, which is the default.
-        """
-        _require_context(context or self.device.tdma, "tdma", self, index, output)
-        _require_copyable(self, output)
-        if not (isinstance(output, HbmTensor) and index.dtype.is_integer):
-            raise TensorError("a scatter takes an index of integers, and an HbmTensor as its output")
-        ours, keys, theirs = (each.mapping.axes for each in (self, index, output))
-        own = [name for name in theirs if name not in ours]
-        kept = {name: extent for name, extent in theirs.items() if name in ours}
-        if len(own) != 1 or ours != keys | kept or any(ours[name] != extent for name, extent in keys.items()):
-            raise TensorError(
-                "a scatter takes data [N, K, V], an index [N, K] and an output [N, X, V], "
-                f"not {ours}, {keys} and {theirs}"
-            )
-        rows = index.view().read().astype(np.int64)
-        row_bytes = _row_bytes(output, own[0]) if scaled else 1
-        if (wrong := (rows < 0) | (rows >= theirs[own[0]] * row_bytes) | (rows % row_bytes != 0)).any():
-            unit = f" of {row_bytes} bytes each" if scaled else ""
-            raise TensorError(f"the scatter index {rows[wrong][0]} is out of range for {theirs[own[0]]} rows{unit}")
-        data, result = self.view().read(), output.view().read()
-        places: dict[str, Array] = dict(zip(ours, np.indices(data.shape, sparse=True), strict=True))
-        places[own[0]] = rows[tuple(places[name] for name in keys)] // row_bytes
-        result[tuple(np.broadcast_to(places[name], data.shape) for name in theirs)] = data
-        output.view_mut().write(result)
 
 
 @dataclass(frozen=True)
@@ -293,6 +280,33 @@ def _copy(source: View, destination: View) -> None:
         index = dict(zip(ours, map(int, np.unravel_index(odd[0], tuple(ours.values()))), strict=True))
         raise TensorError(f"{differ}: only one has {index}")
     destination._scatter(values, places)
+
+
+def _indexed_cells(
+    verb: str, data: Tensor, index: Tensor, table: Tensor, scaled: bool, context: Context | None
+) -> tuple[Array, ...]:
+    """For each element of `data`, its place in `table`."""
+    _require_context(context or data.device.tdma, "tdma", data, index, table)
+    _require_copyable(data, table)
+    role = "output" if verb == "scatter" else "table"
+    if not (isinstance(table, HbmTensor) and index.dtype.is_integer):
+        raise TensorError(f"a {verb} takes an index of integers, and an HbmTensor as its {role}")
+    ours, keys, theirs = (each.mapping.axes for each in (data, index, table))
+    own = [name for name in theirs if name not in ours]
+    kept = {name: extent for name, extent in theirs.items() if name in ours}
+    if len(own) != 1 or ours != keys | kept or any(ours[name] != extent for name, extent in keys.items()):
+        raise TensorError(
+            f"a {verb} takes data [N, K, V], an index [N, K] and its {role} [N, X, V], not {ours}, {keys} and {theirs}"
+        )
+    rows = index.view().read().astype(np.int64)
+    row_bytes = _row_bytes(table, own[0]) if scaled else 1
+    if (wrong := (rows < 0) | (rows >= theirs[own[0]] * row_bytes) | (rows % row_bytes != 0)).any():
+        unit = f" of {row_bytes} bytes each" if scaled else ""
+        raise TensorError(f"the {verb} index {rows[wrong][0]} is out of range for {theirs[own[0]]} rows{unit}")
+    shape = tuple(ours.values())
+    places: dict[str, Array] = dict(zip(ours, np.indices(shape, sparse=True), strict=True))
+    places[own[0]] = rows[tuple(places[name] for name in keys)] // row_bytes
+    return tuple(np.broadcast_to(places[name], shape) for name in theirs)
 
 
 def _row_bytes(tensor: HbmTensor, axis: str) -> int:

@@ -65,8 +65,15 @@ class LaunchedBuild:
         self.covered = covered
         self.in_place = in_place
         self.launcher = launcher if hasattr(launcher, "describe") else None
+        self._takes_host_arrays: bool = getattr(launcher, "TAKES_HOST_ARRAYS", False)
         self.device_type: int | None = getattr(launcher, "DLPACK_DEVICE", None)
         """That whose buffers it takes, besides the host's arrays."""
+
+    def for_call(self, call: Call) -> LaunchedBuild:
+        """Without its launcher's own tensors, if the call has others and it takes those too."""
+        if self._takes_host_arrays and not any(view.strides is None for view in call.views.values()):
+            return LaunchedBuild(self.launch, self.covered, self.in_place)
+        return self
 
     def run(self, signature: Signature, call: Call) -> Any:
         like = next(iter(call.arrays.values()), None)
@@ -241,6 +248,7 @@ class Dispatcher:
                 if is_served:
                     # A native target owns this device, and its refusal must not become a move to another chip.
                     break
+                build = build.for_call(call)
                 if build.launcher:
                     call = self._check_own(route, build.launcher, bound)
                 elif call.device != HOST and call.device[0] != build.device_type:
@@ -312,5 +320,10 @@ class _ForeignTensor(TypeError):
 
 def _may_be_a_vendors(array: object) -> bool:
     """Asking a launcher may import its vendor's runtime, so the usual arrays and mistakes skip that."""
-    kind = type(libraries.library_of(array))
-    return kind in (libraries.Library, libraries.Foreign) and type(array).__module__ not in ("builtins", "numpy")
+    library = libraries.library_of(array)
+    if isinstance(library, libraries.Torch):
+        return library.is_external(array)
+    return type(library) in (libraries.Library, libraries.Foreign) and type(array).__module__ not in (
+        "builtins",
+        "numpy",
+    )

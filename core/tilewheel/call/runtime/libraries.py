@@ -280,6 +280,10 @@ class Torch(_Allocating):
             return "has a forward-mode tangent, and the kernel has no derivative for it; use .detach()"
         return None
 
+    def is_external(self, array: Any) -> bool:
+        """Whether it is on a device that DLPack has no name for."""
+        return self._device(array)[0] == _EXTERNAL_DEVICE and not array.is_meta
+
     def _device(self, array: Any) -> Device:
         name = {"mps": "metal", "xpu": "oneapi"}.get(array.device.type, array.device.type)
         if name == "cuda" and self._torch.version.hip:

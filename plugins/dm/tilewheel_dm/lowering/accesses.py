@@ -70,6 +70,13 @@ class _Lens:
         self._undoings.append(lambda part: self.do.put_window(whole, along, offset, part))
         return to
 
+    def add_spare_row(self, along: Dimension, is_read: bool) -> Dimension:
+        """One that is only written may be that of the scatter before. The vendor's compiler fails to replace it."""
+        whole, to = self.tensor, self.window(along, 0, along.size + 1)
+        if not is_read:
+            self.tensor = self.do.uncropped(whole, along, to) or self.tensor
+        return to
+
     def move(self, how: Callable[[Tensor, Dims], Tensor], dims: Dims) -> None:
         before = self.tensor.dims
         self.tensor = how(self.tensor, dims)
@@ -112,7 +119,7 @@ class _Lens:
         return part
 
 
-def _flat_index(lens: _Lens, indices: Mapping[Dimension, Tensor], mask: Tensor) -> tuple[Tensor, Dims]:
+def _flat_index(lens: _Lens, indices: Mapping[Dimension, Tensor], mask: Tensor, is_read: bool) -> tuple[Tensor, Dims]:
     """One index for all of `indices`, and the dimensions that it runs over. Adds the spare row if it is needed."""
     do, flat, dims = lens.do, lens.do.value(0), tuple(indices)
     conditions = [mask]
@@ -122,7 +129,7 @@ def _flat_index(lens: _Lens, indices: Mapping[Dimension, Tensor], mask: Tensor) 
     is_inside, spare = do.every(conditions), math.prod(dim.size for dim in dims)
     if is_inside.constant == 1:
         return do.arrange(flat, flat.dims, i32), dims
-    dims = (lens.window(dims[0], 0, dims[0].size + 1), *dims[1:])
+    dims = (lens.add_spare_row(dims[0], is_read), *dims[1:])
     source = flat.args[0] if flat.op == RESHAPE else flat
     if isinstance(source.op, Argument) and source.dtype is i32 and len(dims) == 1 and mask.constant == 1:
         # The launcher has these indices in hand as it copies them, which saves a pass through the chip.
@@ -134,7 +141,7 @@ def _flat_index(lens: _Lens, indices: Mapping[Dimension, Tensor], mask: Tensor) 
 def read(do: Engine, contents: Tensor, indices: Sequence[Tensor], fill: Tensor) -> Tensor:
     lens, forms = _Lens(do, contents, fill), window_forms(contents.dims, indices)
     indirect = {dim: index for dim, index in zip(contents.dims, indices, strict=True) if dim not in forms}
-    flat, merged = _flat_index(lens, indirect, do.value(1))
+    flat, merged = _flat_index(lens, indirect, do.value(1), is_read=True)
     lens.focus(forms)
     steps = [dim for dim in lens.tensor.dims if any(dim in index.steps for index in indices)]
     for step in sorted(steps, key=lambda step: step.depth):
@@ -161,7 +168,7 @@ def write(do: Engine, contents: Tensor, indices: Sequence[Tensor], value: Tensor
         return lens.put_back(do.where(mask, do("add", lens.tensor, value) if adds else value, lens.tensor))
     forms = window_forms(contents.dims, indices, (*steps, *mask.dims))
     indirect = {dim: index for dim, index in zip(contents.dims, indices, strict=True) if dim not in forms}
-    flat, merged = _flat_index(lens, indirect, mask)
+    flat, merged = _flat_index(lens, indirect, mask, is_read=False)
     lens.focus(forms)
     along = lens.merge(merged)
     table = lens.tensor

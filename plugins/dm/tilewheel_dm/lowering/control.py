@@ -12,12 +12,14 @@ from dataclasses import replace
 from tilewheel import analysis, ir
 from tilewheel.backend import ConfigError
 
+from tilewheel_dm.checks import is_for_host
 from tilewheel_dm.chip import RNGD, Settings
-from tilewheel_dm.graph import Argument, Cut, Dimension, Dims, Graph, Slice, State, Tensor, union, without
+from tilewheel_dm.graph import Argument, Check, Cut, Dimension, Dims, Graph, Slice, State, Tensor, union, without
 from tilewheel_dm.lowering import reductions
-from tilewheel_dm.lowering.levels import Levels, Scope, dims_for
+from tilewheel_dm.lowering.levels import Levels, Scope, group_size, grouped_dims
 from tilewheel_dm.lowering.memories import MAX_UNROLLED, Frame, Memories, MustCarry, Write
 from tilewheel_dm.lowering.numbers import decode, operate, stored_as
+from tilewheel_dm.lowering.ranges import flag_of
 from tilewheel_dm.lowering.vector import Engine
 
 OVERRUN = "max_steps exceeded"
@@ -43,6 +45,7 @@ class _Lowering:
         self.levels = Levels(self.do, self.values, settings.max_steps)
         self.names: dict[Tensor, str] = {}
         self.cuts: dict[object, Cut] = {}
+        self.checks: dict[Check, None] = {}
 
     def run(self) -> Graph:
         do, program, given = self.do, self.program, dict(self.memories.contents)
@@ -57,7 +60,7 @@ class _Lowering:
                 while isinstance(contents.op, Slice) and contents.op.offset == 0:
                     contents = contents.args[0]
                 results[memory.name] = contents
-        return Graph(program, results, self.names, self.cuts)
+        return Graph(program, results, self.names, self.cuts, tuple(self.checks))
 
     def scalar(self, scalar: ir.Variable) -> Tensor:
         do, dtype = self.do, scalar.dtype
@@ -114,6 +117,12 @@ class _Lowering:
         # Lanes past the end of the memory are dropped anyway.
         masks = [each.mask for each in tiles if each.limit is None or extents.get(each.indices) != each.limit]
         mask = self.do.every([scope.active, *masks])
+        if (flag := flag_of(node)) and analysis.is_flag(self.program, node):
+            # One cell needs no scatter.
+            mask, indices = self.do("and", mask, self.values[flag[0]]), (self.do.value(flag[1]),)
+            if mask.constant != 0 and flag[1] in range(ir.constant(node.memory.extents[0]) or 0) and is_for_host(mask):
+                self.checks[Check(node.memory.name, flag[1], mask)] = None
+                return
         write = Write(node.memory, indices, self.values[node.value], mask, node.memory.mode.adds, node.location)
         self.memories.store(write, union(scope.instances, *(each.dims for each in tiles)))
 
@@ -147,12 +156,13 @@ class _Lowering:
         is_open = isinstance(level, ir.Tiles) and level.axis.size is None
         count, enter, remains = self.levels.positions(region, level)
         name = ir.level_variable(level).name if isinstance(level, ir.Tiles | ir.Range) else "step"
-        part = 1
+        part, group = 1, group_size(level.axis, region.body) if is_open and isinstance(level, ir.Tiles) else 1
         if is_open or not (carries or entangled or isinstance(level, ir.While)):
             part = max(1, min(self.parts.get(level, count), count))
+            part -= part % group if group < part < count else 0
             if level not in self.cuts or self.cuts[level].count < count:
                 self.cuts[level] = Cut(name, count, part)
-        steps, dims = -(-count // part), dims_for(name, part)
+        steps, dims = -(-count // part), grouped_dims(name, part, group)
 
         def run(step: Tensor, outer: Scope) -> list[Tensor]:
             inner, runs = enter(do("mul", step, part), dims, outer)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tilewheel import ir
+from tilewheel import analysis, ir
 
 from tilewheel_dm.chip import RNGD
 from tilewheel_dm.graph import Dimension, Dims, Tensor, union
@@ -59,7 +60,11 @@ class Levels:
         return self._tiles[axis]
 
     def _ramp(self, dims: Dims) -> Tensor:
-        return self._do.ramp(*dims) if dims else self._do.value(0)
+        """The position in row-major order."""
+        do, position = self._do, self._do.value(0)
+        for dim in dims:
+            position = do("add", do("mul", position, dim.size), do.ramp(dim))
+        return position
 
     def over(self, *axes: ir.Axis) -> tuple[Dims, Tensor]:
         """Their dimensions, and the mask of their lanes."""
@@ -118,10 +123,10 @@ class Levels:
         do, origin, count, is_aligned = self._do, self._do.value(low), max(high - low, 0), start.constant is not None
         if level.parent is not None:
             parent = self.lanes(level.parent)
-            origin, count, is_aligned = parent.origin, parent.dims[0].size if parent.dims else 1, parent.origin is start
+            origin, count, is_aligned = parent.origin, _size(parent.dims), parent.origin is start
 
         def enter(first: Tensor, dims: Dims, scope: Scope) -> tuple[Scope, Tensor]:
-            size = dims[0].size if dims else 1
+            size = _size(dims)
             base, position = do("add", origin, first), do("add", first, self._ramp(dims))
             indices = do("add", origin, position)
             conditions = [do.value(1) if is_aligned else do.compare(indices, ">=", start)]
@@ -144,6 +149,34 @@ class Levels:
 def dims_for(name: str, size: int) -> Dims:
     """One position needs no dimension."""
     return (Dimension(name, size),) if size > 1 else ()
+
+
+def group_size(axis: ir.Axis, body: ir.Block) -> int:
+    """A constant by which an index divides the lanes, or 1. A store's comes first, since a scatter costs the most."""
+    if any(scan.over is axis for scan in ir.nodes_of(body, ir.Scan)):
+        return 1
+    accesses: list[ir.Store | ir.Load] = [*ir.nodes_of(body, ir.Store), *ir.nodes_of(body, ir.Load)]
+    return next((by for node in accesses for index in node.indices for by in _divisors(index, axis) if by > 1), 1)
+
+
+def grouped_dims(name: str, size: int, group: int) -> Dims:
+    """Two dimensions for whole groups, so that a lane's group and its place in that stay linear."""
+    return (*dims_for(name, size // group), *dims_for(name, group)) if size % group == 0 else dims_for(name, size)
+
+
+def _divisors(index: ir.Value, axis: ir.Axis) -> Iterator[int]:
+    seen, pending = {index}, [index]
+    while pending:
+        if isinstance(node := pending.pop(), ir.Map) and axis in node.axes:
+            form = analysis.affine(node.args[0]) if node.op in ("floordiv", "mod") else None
+            if form and form.unit_axis is axis:
+                yield ir.constant(node.args[1]) or 0
+            pending += (arg for arg in node.args if arg not in seen)
+            seen.update(node.args)
+
+
+def _size(dims: Dims) -> int:
+    return math.prod(dim.size for dim in dims)
 
 
 def _limit(stop: Tensor) -> int | None:

@@ -12,7 +12,7 @@ from tilewheel import analysis, ir
 from tilewheel.ir import DType, boolean, f8e4m3, f32, i32, u32
 
 from tilewheel_dm.chip import RNGD
-from tilewheel_dm.graph import Tensor
+from tilewheel_dm.graph import Tensor, Vector
 from tilewheel_dm.lowering.vector import LOWEST, Engine
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -114,7 +114,9 @@ def _truncate(do: Engine, x: Tensor) -> Tensor:
 
 def divide(do: Engine, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The floored quotient and remainder. The chip divides only floats, so their estimate is corrected."""
-    if isinstance(by := y.constant, int) and by > 0 and by & (by - 1) == 0:
+    if isinstance(by := y.constant, int) and by > 0 and x.linear and (forms := x.linear.divided(by)):
+        return do.from_linear(forms[0], x.steps), do.from_linear(forms[1], x.steps)
+    if isinstance(by, int) and by > 0 and by & (by - 1) == 0:
         return do("shr", x, by.bit_length() - 1), do("and", x, by - 1)
     quotient, remainder = do.value(0), x
     for _ in range(1 if max(map(abs, x.bounds)) < 2**22 else 2):
@@ -138,6 +140,16 @@ def _divide_unsigned(do: Engine, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 def isnan(do: Engine, x: Tensor) -> Tensor:
     return do.select(x, ">=", -math.inf, 0, 1)
+
+
+def _quotient(do: Engine, x: Tensor, y: Tensor) -> Tensor:
+    """A term of `x` that is 0 or NaN, as a scaled carry is in its first step, moves to a smaller divisor."""
+    if x.op == Vector("+") and len(y.dims) < len(x.dims):
+        for term, rest in (x.args, x.args[::-1]):
+            if term.op == Vector("*") and term.args[1].constant == 0 and set(term.dims) <= set(y.dims):
+                # Subtracting +0 keeps the sign of a zero.
+                return do("div", rest, do("sub", y, do("abs", term)))
+    return do("div", x, y)
 
 
 def _exp(do: Engine, x: Tensor) -> Tensor:
@@ -217,6 +229,7 @@ def _leading_zeros(do: Engine, x: Tensor) -> Tensor:
 
 # What takes several instructions. An operation that is one instruction is a row in vector.py.
 _FLOAT_COMPOSITES: dict[str, Callable[..., Tensor]] = {
+    "div": _quotient,
     "exp": _exp,
     "exp2": _exp2,
     "log2": lambda do, x: do("mul", do("log", x), 1 / math.log(2)),

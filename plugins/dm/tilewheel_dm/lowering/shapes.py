@@ -151,6 +151,13 @@ class Shapes:
         parts = [*margin(-offset), *self.part(tensor, along, offset, stop), *margin(stop - along.size)]
         return self.concat(parts, swapped(tensor.dims, along, to), tensor.dims.index(along))
 
+    def uncropped(self, tensor: Tensor, along: Dimension, to: Dimension) -> Tensor | None:
+        """What `tensor` is the start of, if that is as long as `to`."""
+        source, dims = tensor.args[0] if tensor.op == RESHAPE else tensor, swapped(tensor.dims, along, to)
+        is_start = isinstance(source.op, Slice) and source.op.offset == 0 and source.shape == tensor.shape
+        fits = is_start and source.args[0].shape == tuple(dim.size for dim in dims)
+        return self.reshape(source.args[0], dims) if fits else None
+
     def put_window(self, tensor: Tensor, along: Dimension, offset: int, window: Tensor) -> Tensor:
         """`tensor` with what `window` took replaced."""
         place = tensor.dims.index(along)

@@ -110,6 +110,9 @@ class Engine(Shapes):
         dims = _joined(args)
         if all(len(arg.dims) < len(dims) for arg in args):
             args[0] = self.arrange(tested, dims)
+        elif not tested.dims and len(dims) > 2:
+            # After a dot, the vendor's compiler finds no layout for a test of one number.
+            args[0] = self.arrange(tested, dims[:-1])
         bounds = min(then.bounds[0], otherwise.bounds[0]), max(then.bounds[1], otherwise.bounds[1])
         return self.make(Select(predicate, threshold), args, dims, ir.widen(then.dtype), bounds)
 
