@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tilewheel as tw
 from tilewheel import Accumulate, Exclusive, InOut, Out, dims, f16, f32, grid, i32, i64, kernel, threads, tiles
-from tilewheel.testing import Case, Data, check
+from tilewheel.testing import Case, Data, check, check_gradients
 from tilewheel_msl import chip
 
 M, N = dims("M N")
@@ -229,3 +229,26 @@ def test_a_carried_row_whose_positions_never_meet_has_no_limit(compiled):
     assert steps == 3
     shares = compiled(normed_product)(np.ones((3, 40), np.float16), np.ones((40, 512), np.float16))
     np.testing.assert_array_equal(shares, np.full((3, 512), 1 / 512))
+
+
+Wide = tw.Dim("Wide", one_of=(128,))
+
+
+@kernel(grad=True)
+def attention(q: f32[M, Wide], k: f32[N, Wide], v: f32[N, Wide], out: Out[f32[M, Wide]]):
+    for m in grid(tiles(M)):
+        query = q[m, :]
+        peak, total, acc = tw.full(f32.min, m), tw.zeros(m), tw.zeros(m, Wide)
+        for n in tiles(N):
+            scores = query @ k[n, :] / Wide
+            higher = tw.maximum(peak, scores.max(n))
+            weights, fade = tw.exp(scores - higher), tw.exp(peak - higher)
+            peak, total, acc = higher, total * fade + weights.sum(n), acc * fade + weights @ v[n, :]
+        out[m, :] = acc / total
+
+
+@pytest.mark.full
+def test_a_gradient_that_keeps_wide_tiles_shrinks_to_one_fragment(compiled):
+    case = Case("attention", "", attention, lambda d: (d.floats(19, 128), d.floats(21, 128), d.floats(21, 128)), None)
+    check_gradients(case, compiled)
+    assert any("threadgroup(32)" in each.source for each in tw.printed_kernels(attention.derived[1], "msl"))

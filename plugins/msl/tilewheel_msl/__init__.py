@@ -10,11 +10,11 @@ from importlib import resources
 import tilewheel
 from tilewheel import ir
 from tilewheel.backend import Explanation, LaunchedArtifact, Options, PrintedKernel, Simulator, Template
-from tilewheel_simt import explain, plan
+from tilewheel_simt import explain
 
 from tilewheel_msl import launcher, metallib
 from tilewheel_msl.bindings import check_buffers, manifest
-from tilewheel_msl.chip import MslTarget, find_target, machine
+from tilewheel_msl.chip import MslTarget, find_target, fitted, machine
 from tilewheel_msl.simulator import simulate
 from tilewheel_msl.template import TEMPLATE
 
@@ -38,7 +38,7 @@ def native_archs() -> list[str]:
 def printed_kernels(program: ir.Program, target: MslTarget, options: Options) -> list[PrintedKernel]:
     """The kernels, then the manifest from which the launcher picks one and binds its arguments."""
     gpu = machine(program, target, options)
-    kernels = plan(program, gpu)
+    kernels = fitted(program, gpu)
     for kernel in kernels:
         check_buffers(program, kernel.entry, target)
     return [
@@ -60,7 +60,7 @@ def lower(program: ir.Program, target: MslTarget, options: Options) -> LaunchedA
 def explain_launch(
     program: ir.Program, target: MslTarget, options: Options, arguments: Mapping[str, ir.Number]
 ) -> Explanation:
-    return explain(program, plan(program, machine(program, target, options)), arguments)
+    return explain(program, fitted(program, machine(program, target, options)), arguments)
 
 
 @tilewheel.hookimpl(specname="simulator")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, replace
 
 from tilewheel import ir
-from tilewheel.backend import ConfigError, Options, Target, check_options
-from tilewheel_simt import MOST_HELD, MOST_RUNS, Blocking, Machine
+from tilewheel.backend import ConfigError, LowerError, Options, Target, check_options
+from tilewheel_simt import MOST_HELD, MOST_RUNS, Blocking, Kernel, Machine, plan
 
 from tilewheel_msl.dialect import CoherentMslDialect, MslDialect
 from tilewheel_msl.launcher import MOST_BLOCKS
@@ -21,6 +22,7 @@ _LIMITS = {
     "summed_elements": 4096,
 }
 _SIZES = (16, 32, 64, 128)
+_ONE_FRAGMENT = Blocking(rows=8, columns=8, depth=16, threads=32)
 _CHOICES: dict[str, tuple[object, ...]] = {
     "matrix": ("simdgroup", "plain"),
     "rows": _SIZES,
@@ -66,3 +68,14 @@ def machine(program: ir.Program, target: MslTarget, options: Options) -> Machine
         max_threads=target.limits["threads"],
         most_blocks=MOST_BLOCKS,
     )
+
+
+def fitted(program: ir.Program, gpu: Machine) -> list[Kernel]:
+    """Its kernels. Where the usual pieces of a product overflow threadgroup memory, they shrink to one fragment."""
+    try:
+        return plan(program, gpu)
+    except LowerError:
+        if ir.nodes_of(program, ir.Dot):
+            with contextlib.suppress(LowerError):
+                return plan(program, replace(gpu, blocking=_ONE_FRAGMENT))
+        raise
