@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import runpy
 import types
 from collections.abc import Callable
@@ -86,7 +87,28 @@ class Tenstorrent(Device):
         return np.array(tensor.cpu().to(self._ttnn.ROW_MAJOR_LAYOUT).to_list())
 
 
-DEVICES: dict[str, type[Device]] = {"cpu": Device, "cuda": Cuda, "msl": Device, "tensix": Tenstorrent, "dm": Device}
+class Furiosa(Device):
+    def __init__(self, name: str, simulate: bool) -> None:
+        self._torch, furiosa = (_needed(module, f"the device {name}") for module in ("torch", "furiosa.torch"))
+        self._card = os.environ.get("TILEWHEEL_DM_DEVICE", "furiosa:0")
+        try:
+            # The kernels take the whole card, which must be said before a tensor is on it.
+            furiosa.set_fusion(8)
+            self.upload(np.zeros(1, np.int32))
+        except RuntimeError as error:
+            raise ModelError(f"cannot open the RNGD card {self._card}: {error}") from error
+        super().__init__(name, simulate)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        # PyTorch takes no NumPy array of bf16.
+        bits = self._torch.tensor(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(self._torch, array.dtype.name)).to(self._card)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        return np.asarray(tensor.cpu())
+
+
+DEVICES: dict[str, type[Device]] = {"cpu": Device, "cuda": Cuda, "msl": Device, "tensix": Tenstorrent, "dm": Furiosa}
 _SIMULATED = ("msl", "tensix", "dm")
 
 
