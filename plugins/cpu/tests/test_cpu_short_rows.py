@@ -165,7 +165,36 @@ def test_scans_and_carries_along_rows_that_take_a_lane_each(agree, order):
         agree(running_and_total, x, x[0].copy(), out)
 
 
-@pytest.mark.parametrize("function", [above_the_least, running_and_total])
+K = Dim("K")
+
+
+@kernel
+def sandwiches(a: f32[B, M, K], c: f32[B, K, N], out: Out[f32[B, M, N]], traces: Out[f32[B]]):
+    for b in grid(range(B)):
+        product = a[b, :, :] @ c[b, :, :]
+        out[b, :, :], traces[b] = product, (product * product).sum(N).sum(M)
+
+
+@kernel
+def to_pixels(x: tw.u8[B, M, N], out: Out[tw.u8[M, N, B]], sums: Out[i32[M, N]]):
+    for m, n, b in grid(tiles(M), tiles(N), tiles(B)):
+        out[m, n, b] = x[b, m, n] ^ 1
+    for m, n in grid(tiles(M), tiles(N)):
+        sums[m, n] = tw.padded(out, 9)[m, n + 1, :].sum(B)
+
+
+def test_small_products_that_take_a_lane_each(agree):
+    random = np.random.default_rng(0)
+    for count, (m, k, n) in itertools.product((40, 141), [(3, 3, 3), (1, 8, 2), (8, 5, 7), (2, 0, 2), (9, 2, 2)]):
+        agree(sandwiches, *(random.integers(0, 5, (count, *shape)).astype("f") for shape in ((m, k), (k, n))))
+
+
+def test_the_channels_of_pixels(agree):
+    for channels in (1, 3, 4, 11):
+        agree(to_pixels, np.random.default_rng(0).integers(0, 256, (channels, 3, 150)).astype("u1"))
+
+
+@pytest.mark.parametrize("function", [above_the_least, running_and_total, sandwiches, to_pixels])
 def test_those_kernels_have_a_plan_for_short_rows(function):
     for variant in function.signature.variants({}):
         assert "launch_short_rows" in tw.printed_kernels(function, "cpu", **variant)[-1].source

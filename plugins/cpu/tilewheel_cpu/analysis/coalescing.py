@@ -30,6 +30,10 @@ class Coalescing:
     opened: tuple[int, ...]
     """The values of the program's last Dims, which were fixed extents and which no call passes."""
 
+    def merges(self, extent: Value) -> bool:
+        """Whether dense arguments make that Dim longer."""
+        return any(inner.dim is extent and _are_adjacent(outer, inner) for outer, inner in self.pairs)
+
 
 def coalesce(program: ir.Program) -> tuple[ir.Program, Coalescing]:
     """Makes Dims of the short fixed extents that can take part."""

@@ -68,7 +68,8 @@ def _gathering(access: ir.Load | ir.Store, along: Axis) -> float:
     for row in access.indices[-1].axes if line_along(access, along) and not access.memory.mode.adds else ():
         length = guessed_length(row)
         if row is not along and density(access, row) == 1 and LANES // 2 < length <= LONGEST_SHORT_ROW:
-            return _ACCESS + _SQUARE * -(-length // LANES) / length
+            is_next = place_of(access, along) == len(access.indices) - 2
+            return _ACCESS * (1 if is_next else 1.5) + _SQUARE * -(-length // LANES) / length
     return GATHER * (1 + crosses_rows(access, along))
 
 

@@ -170,7 +170,9 @@ def _print_choice(code: Code, short: ShortRows) -> None:
 
     rows = length(short.lanes) if short.lanes else "INT32_MAX"
     code.lines += ["#ifndef TW_LAST_RESORT"]
-    code.line(f"if (are_short_rows({rows}, {length(short.row)})) return launch_short_rows(call);")
+    test = "are_small_products" if short.had_dots else "are_short_rows"
+    tests = [f"{test}({rows}, {each})" for each in [*map(length, short.rows)] or ["1"]]
+    code.line(f"if ({' && '.join(tests)}) return launch_short_rows(call);")
     code.lines += ["#endif"]
 
 

@@ -134,6 +134,7 @@ INLINE bool is_column_major(const tw_tensor* tensor, int rows, int columns) {
 INLINE bool are_short_rows(i64 rows, i64 length) {
   return length <= minimum_i64(3 * W, 32) && rows >= 2 * maximum_i64(length, W);
 }
+INLINE bool are_small_products(i64 count, i64 length) { return length <= 8 && count >= 2 * W; }
 
 // The rows of a tile that may move in bands, and the elements of its spare.
 INLINE i64 band_size(i64 row_elements) { return minimum_i64(BAND_ROWS, how_often(1 << 19, row_elements)); }

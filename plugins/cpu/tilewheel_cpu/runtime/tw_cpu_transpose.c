@@ -103,7 +103,9 @@ INLINE void transpose_short_lines(const int bytes, const tw_cpu_transposition* t
       const char* const* const from = (const char* const*)t->lines + j;
       char* const to = (char*)t->to + j * bytes + k * pitch;
       vector square[W];
-      if (part == side) UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i] + k * bytes, W);
+      // Narrow cells have no masked load on most processors, but a line may be read into those that follow it closely.
+      const bool is_followed = bytes < 4 && j + 2 * W <= count && from[2 * W - 1] == from[0] + (2 * W - 1) * length * bytes;
+      if (part == side || is_followed) UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i] + k * bytes, W);
       else UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i], part * unit & (W - 1));
       transpose_units(square, unit);
       UNROLLED(i, side) if (i < part) write_elements(bytes / unit, to + i * pitch, square[i * unit], W);

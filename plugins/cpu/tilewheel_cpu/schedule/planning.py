@@ -64,10 +64,10 @@ class Plan:
 
 def make_plan(program: ir.Program) -> Plan:
     filled = tuple(each.mode is ir.Mode.OUT and analysis.is_covered(program, each) for each in program.operands)
-    program, coalescing = coalesce(program)
-    program = prepare(program)
+    written, coalescing = coalesce(program)
+    program = prepare(written)
     plan = _plan(program, coalescing, filled, is_mostly_wide(program))
-    if short := find_short_rows(program, plan.layout, coalescing):
+    if short := find_short_rows(written, program, coalescing):
         return replace(plan, short_rows=(short, _plan(short.program, Coalescing((), ()), filled, plan.is_wide)))
     return plan
 

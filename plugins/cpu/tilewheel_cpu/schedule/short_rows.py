@@ -1,16 +1,18 @@
-"""Finds a second layout, for calls whose rows turn out to be short: each lane then takes a row of its own."""
+"""Finds a second form of a program, for calls whose rows turn out to be short: each lane takes a row of its own."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tilewheel import ir
-from tilewheel.ir import Axis, Value
+from tilewheel import ir, passes
+from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu.analysis.accesses import loop_axes
 from tilewheel_cpu.analysis.coalescing import Coalescing
 from tilewheel_cpu.analysis.costs import LANES, LONGEST_SHORT_ROW, cycles_of, guessed_elements
-from tilewheel_cpu.schedule.layout import Layout, choose_layout
+from tilewheel_cpu.schedule.layout import choose_layout
+from tilewheel_cpu.schedule.pipeline import prepare
 
 _TYPICAL_LENGTH = 6
 _MOST_NODES = 300
@@ -23,40 +25,71 @@ Span = tuple[Value | None, Value]
 @dataclass(frozen=True)
 class ShortRows:
     program: ir.Program
-    row: Span
+    rows: tuple[Span, ...]
+    """The lengths that have to be short."""
     lanes: Span | None
     """The rows that then share a vector, if the launch can count them."""
+    had_dots: bool = False
 
 
-def find_short_rows(program: ir.Program, layout: Layout, coalescing: Coalescing) -> ShortRows | None:
-    nodes = list(ir.walk(program))
-    if len(nodes) > _MOST_NODES or any(isinstance(node, ir.Dot | ir.Sort) for node in nodes):
+def find_short_rows(written: ir.Program, prepared: ir.Program, coalescing: Coalescing) -> ShortRows | None:
+    nodes = list(ir.walk(prepared))
+    if len(nodes) > _MOST_NODES or any(isinstance(node, ir.Sort) for node in nodes):
         return None
-    axis = _busiest_axis(program, layout)
-    if axis is None or axis.size is not None or axis.typical or (row := _span(program, axis)) is None:
+    if any(isinstance(node, ir.Dot) for node in nodes):
+        return _small_products(written)
+    axis = _busiest_axis(prepared, 2)
+    if axis is None or axis.size is not None or axis.typical or (row := _span(prepared, axis)) is None:
         return None
-    is_merged = any(inner.dim is row[1] for _, inner in coalescing.pairs)
-    if is_merged or (row[0] is None and (ir.constant(row[1]) or 0) > LONGEST_SHORT_ROW):
+    if coalescing.merges(row[1]) or (row[0] is None and (ir.constant(row[1]) or 0) > LONGEST_SHORT_ROW):
         return None
-    axes = ir.union_axes(ir.nodes_of(program, Value))
-    alike = [other for other in axes if other.size is None and _span(program, other) == row]
-    short = {other: replace(other, typical=_TYPICAL_LENGTH) for other in alike}
-    grid = ir.Clone(short).node(program.grid)
-    assert isinstance(grid, ir.Grid)
-    program = replace(program, grid=grid)
-    lanes = _busiest_axis(program, choose_layout(program))
-    if lanes is None or lanes.typical == _TYPICAL_LENGTH or (lanes.size or LANES) < LANES:
+    return _with_other_lanes(_shortened(prepared, [row]), (row,))
+
+
+def _small_products(program: ir.Program) -> ShortRows | None:
+    """Where each instance multiplies whole matrices of its own, packing them would cost more than the products."""
+    axes = ir.union_axes(side for dot in ir.nodes_of(program, ir.Dot) for side in (dot.left, dot.right))
+    whole = [axis for axis in axes if axis.extent is not None]
+    for dot in ir.nodes_of(program, ir.Dot):
+        if dot.scales or not {dot.over, *set(dot.left.axes) ^ set(dot.right.axes)} <= set(whole):
+            return None
+    if not whole or any((axis.size or axis.typical or 0) > LANES for axis in whole):
         return None
-    rows = _span(program, lanes)
+
+    def rule(dot: Node, _: Node) -> Sequence[Node] | None:
+        new = ir.Builder(dot.location)
+        return new.giving(passes.dot_as_sum(new, dot)) if isinstance(dot, ir.Dot) else None
+
+    rows = tuple(dict.fromkeys((None, axis.extent) for axis in whole if axis.extent and axis.size is None))
+    program = prepare(_shortened(ir.rewrite(program, rule), rows))
+    found = None if ir.nodes_of(program, ir.Dot) else _with_other_lanes(program, rows)
+    return found and replace(found, had_dots=True)
+
+
+def _with_other_lanes(program: ir.Program, rows: tuple[Span, ...]) -> ShortRows | None:
+    axis = _busiest_axis(program)
+    if axis is None or (axis.size or LANES) < LANES or (lanes := _span(program, axis)) in rows:
+        return None
+    if lanes and axis.extent is not None and axis.size is None:
+        # The rows of a small matrix are few too.
+        return _with_other_lanes(_shortened(program, [lanes]), (*rows, lanes)) or ShortRows(program, rows, lanes)
     # A scalar counts the parts of a split, which are few.
-    return None if rows and rows[1] in program.scalars else ShortRows(program, row, rows)
+    return None if lanes and lanes[1] in program.scalars else ShortRows(program, rows, lanes)
 
 
-def _busiest_axis(program: ir.Program, layout: Layout) -> Axis | None:
-    """The vector axis of most of the work that has several axes."""
+def _shortened(program: ir.Program, rows: Collection[Span]) -> ir.Program:
+    axes = [axis for axis in ir.union_axes(ir.nodes_of(program, Value)) if _span(program, axis) in rows]
+    grid = ir.Clone({axis: replace(axis, typical=_TYPICAL_LENGTH) for axis in axes}).node(program.grid)
+    assert isinstance(grid, ir.Grid)
+    return replace(program, grid=grid)
+
+
+def _busiest_axis(program: ir.Program, rank: int = 1) -> Axis | None:
+    """The vector axis of most of the work that has at least `rank` axes."""
+    layout = choose_layout(program)
     cycles: dict[Axis, float] = {}
     for node, elements in guessed_elements(program):
-        if len(axes := loop_axes(node)) > 1:
+        if len(axes := loop_axes(node)) >= rank:
             along = layout.vector_axis(axes)
             cycles[along] = cycles.get(along, 0) + elements * cycles_of(node, along)
     return max(cycles, key=cycles.__getitem__, default=None)
