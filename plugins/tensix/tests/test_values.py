@@ -12,7 +12,7 @@ from tilewheel import ir
 from tilewheel.frontend import trace
 from tilewheel.testing import CASES, GRADIENT_CASES, Data, cases, check, check_gradients, example_cases
 from tilewheel_tensix.printing.host import MATRIX_TOLERANCE
-from tilewheel_tensix.spatial import Matmul, Multicast, walk
+from tilewheel_tensix.spatial import Matmul, Multicast, Poke, Put, walk
 from tilewheel_tensix.vector import operations
 
 HERE = Path(__file__).parent
@@ -147,6 +147,13 @@ def long_sums(x: tw.f32[N], whole: tw.Out[tw.f32[()]], added: tw.Exclusive[tw.f3
 def test_long_sums_keep_their_accuracy(on_numpy):
     x = np.full(32768, 0.1, "f")
     np.testing.assert_allclose(on_numpy(long_sums)(x), x.sum(dtype="d"), 5e-7)
+
+
+def test_adds_that_the_writer_makes_keep_their_accuracy(on_numpy):
+    x = np.full(3000, 0.1, "f")
+    np.testing.assert_allclose(on_numpy(UNUSUAL["alternate_sums"])(x), x[::2].sum(dtype="d"), 2e-7)
+    x[7] = np.inf
+    assert on_numpy(UNUSUAL["alternate_sums"])(x[:600])[1] == np.inf
 
 
 @tw.kernel

@@ -42,7 +42,7 @@ def dot_beside_integers(a: f32[M, K], b: f32[K, N], bias: i32[M, N], out: Out[f3
 
 def past_f16(d):
     a, b = (d.integers(*shape, low=-3, high=7).astype("f") for shape in ((3, 7), (7, 5)))
-    return a * 2**20, b / 2**20, d.integers(3, 5, low=0, high=9)
+    return a * 2.0**20, b / 2.0**20, d.integers(3, 5, low=0, high=9)
 
 
 @kernel
@@ -82,13 +82,6 @@ def every_function(x: f32[N], y: bf16[N], out: Out[f32[18, N]], rounded: Out[bf1
         others = (tw.sin(a) + 3, a / b, a % b, tw.minimum(a, b), where(a < b, a, -b), a.to(bf16), (a * 50).to(u8))
         for row, value in enumerate([function(a) for function in unary] + list(others)):
             out[row, n] = value
-
-
-@kernel
-def gram_both_ways(a: f32[K, M], out: Out[f32[M, M]]):
-    """A dot that contracts rows, beside a load that is transposed."""
-    for m, n in grid(tiles(M), tiles(M)):
-        out[m, n] = padded(a, 0)[n, m] + a[:, m] @ a[:, n] * 2
 
 
 @kernel
@@ -183,6 +176,13 @@ def narrow_types(x: u8[M, N], mask: tw.boolean[M, N], out: Out[i32[N]], f: Out[t
         out[n] = where(mask[:, n], v, 0).sum(M) + (n.to(tw.i64) * 3000000000 // 7 % 1000).to(i32)
         f[:, n] = (v > v.min(M) + 9) & ~mask[:, n]
         h[:, n] = v.to(f16).bitcast(tw.u16)
+
+
+@kernel
+def alternate_sums(x: f32[N], out: Accumulate[f32[2]]):
+    """The writer adds these one at a time."""
+    for n in grid(tiles(N)):
+        out[n % 2] += x[n]
 
 
 def special_pairs(d):

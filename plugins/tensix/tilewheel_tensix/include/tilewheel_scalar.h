@@ -128,6 +128,9 @@ using Wrapping =
 
 template <class T> inline T add(T a, T b) { return Wrapping<T>(a) + Wrapping<T>(b); }
 template <class T> inline T sub(T a, T b) { return Wrapping<T>(a) - Wrapping<T>(b); }
+// Out of the reach of -ffast-math, which would cancel what a compensated sum keeps.
+template <> __attribute__((noipa)) inline float add(float a, float b) { return a + b; }
+template <> __attribute__((noipa)) inline float sub(float a, float b) { return a - b; }
 template <class T> inline T mul(T a, T b) { return Wrapping<T>(a) * Wrapping<T>(b); }
 template <class T> __attribute__((noipa)) inline T div(T a, T b) { return a / b; }  // never by a reciprocal
 template <class T> inline T neg(T x) { return -Wrapping<T>(x); }

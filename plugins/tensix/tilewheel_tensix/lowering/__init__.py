@@ -79,7 +79,7 @@ def _place(program: Program, target: SpatialTarget, plan: Plan) -> SpatialProgra
         rows=plan.rows,
         busy_cores=plan.busy_cores,
         tile_sizes={axis.name: size for axis, size in plan.sizes.items()},
-        operands=tuple(draft.operands.values()),
+        operands=(*draft.operands.values(), *draft.lost.values()),
         scalars=tuple(draft.arguments),
         buffers=buffers,
         semaphores=2 * len(set(plan.shared.values())),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tilewheel import analysis, ir, passes
@@ -36,12 +36,29 @@ def expand_adds(program: Program) -> Program:
     return passes.hoist_uniform(program)
 
 
+def compensated_by_writer(program: Program) -> dict[GlobalOperand, str]:
+    """The operands whose cells take many adds from the writer, each with a name for what those lose.
+
+    The language lets adds at loaded indices go one by one, which spares a table a second one of its size.
+    """
+    summed = [memory for memory in program.operands if memory.mode.adds and memory.dtype is ir.f32]
+    loaded = analysis.data_dependent(program) if summed else ()
+    return {
+        memory: _name_for_lost(program, memory)
+        for memory in summed
+        if _most_adds(program, memory, loaded) > passes.PLAIN_ADDS
+    }
+
+
+def _name_for_lost(program: Program, memory: GlobalOperand) -> str:
+    taken = {each.name for each in program.operands}
+    return next(name for count in itertools.count() if (name := f"{memory.name}_lost{'_' * count}") not in taken)
+
+
 def _with_loads(program: Program, memory: GlobalOperand) -> Program:
     plain, lost = replace(memory, mode=Mode.INOUT), None
     if memory.dtype is ir.f32 and _most_adds(program, memory) > passes.PLAIN_ADDS:
-        taken = {each.name for each in program.operands}
-        names = (f"{memory.name}_lost{'_' * count}" for count in itertools.count())
-        lost = replace(plain, name=next(name for name in names if name not in taken))
+        lost = replace(plain, name=_name_for_lost(program, memory))
 
     def expand(node: Node, _: Node) -> Sequence[Node] | None:
         if not (isinstance(node, Store) and node.memory is memory):
@@ -59,13 +76,22 @@ def _with_loads(program: Program, memory: GlobalOperand) -> Program:
     return replace(ir.rewrite(program, expand), operands=operands)
 
 
-def _most_adds(program: Program, memory: GlobalOperand) -> int:
-    """To one cell, at most."""
+def _most_adds(program: Program, memory: GlobalOperand, loaded: Container[ir.Value] = ()) -> int:
+    """To one cell, at most, from the stores that have no index among `loaded`."""
     count = 0
     for node, around in ir.walk_nested(program.grid.body):
-        if isinstance(node, Store) and node.memory is memory:
+        if isinstance(node, Store) and node.memory is memory and not any(index in loaded for index in node.indices):
             own = {index.axis if isinstance(index, ir.Index) else index for index in node.indices}
+            # Along these, the elements of one tile may meet too.
+            mixed = [axis for axis in ir.union_axes(node.indices) if axis not in own]
+            mixed = [axis for axis in mixed if not any(_is_shift(index, axis) for index in node.indices)]
+            adds = math.prod(ir.constant(axis.extent) or 1 if axis.extent else axis.size or TILE for axis in mixed)
             levels = [level for region in around for level in ir.levels(region)]
             others = [x for x in levels if not (isinstance(x, ir.Tiles | ir.Range) and ir.level_variable(x) in own)]
-            count += math.prod(passes.most_steps(program, level, TILE) for level in others)
+            count += adds * math.prod(passes.most_steps(program, level, TILE) for level in others)
     return count
+
+
+def _is_shift(index: ir.Value, axis: ir.Axis) -> bool:
+    form = analysis.affine(index)
+    return bool(form and form.unit_axis is axis)

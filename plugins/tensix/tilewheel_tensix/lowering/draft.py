@@ -9,13 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tilewheel import ir
 from tilewheel.ir import Axis, DType, Program, Value
 
 from tilewheel_tensix.chips import TILE, SpatialTarget, tiles_in
+from tilewheel_tensix.lowering.adds import compensated_by_writer
 from tilewheel_tensix.lowering.layout import Layout, Layouts
 from tilewheel_tensix.lowering.plan import Plan, known_scalars
 from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, least, less, name, number
@@ -122,6 +123,11 @@ class Draft:
         for memory in program.operands:
             shape = tuple(self.scalars[extent].constant for extent in memory.extents)
             self.operands[memory] = Operand(memory.name, self.names.of(memory), memory.dtype, shape, memory.mode)
+        self.lost: dict[ir.Memory, Operand] = {
+            memory: replace(self.operands[memory], name=title, identifier=self.names.fresh(title))
+            for memory, title in compensated_by_writer(program).items()
+        }
+        """Temporaries, for what the writer's adds to an operand lose to rounding."""
         self.spans: dict[Axis, Span] = {}
         self.slots: dict[Value, Slot] = {}
         self.buffers: dict[str, Buffer] = {}

@@ -18,6 +18,7 @@ from tilewheel_tensix.spatial import (
     Clear,
     Direction,
     Let,
+    Operand,
     Poke,
     Put,
     Read,
@@ -188,6 +189,8 @@ def write_tile(draft: Draft, store: Store, at: Position, buffer: str) -> list[It
 
     def put(here: Element, row: Expr, column: Expr) -> list[Item]:
         value = peek(Cell(buffer, ZERO, row, column), dtype)
+        if lost := draft.lost.get(store.memory):
+            return _add_exactly(draft, here, store, lost, value)
         if adds:
             wide, old = ir.widen(dtype), here.read(store, call("cast", dtype, 0))
             value = call("cast", dtype, call("add", wide, call("cast", wide, old), call("cast", wide, value)))
@@ -197,6 +200,24 @@ def write_tile(draft: Draft, store: Store, at: Position, buffer: str) -> list[It
         return on("writer", Write(buffer, ZERO, row, box))
 
     return _transfer(draft, store, at, "writer", None if adds else write, put)
+
+
+def _add_exactly(draft: Draft, here: Element, store: Store, lost: Operand, value: Expr) -> list[Item]:
+    """Kahan's sum, as `passes.add_exactly` has it for tiles."""
+    f32, place, zero = ir.f32, here.place(store), number(0.0, ir.f32)
+    items: list[Item] = []
+
+    def let(title: str, expr: Expr) -> Expr:
+        items.extend(on("writer", Let(identifier := draft.names.fresh(title), expr)))
+        return name(identifier, f32)
+
+    old = let("old", here.read(store, zero))
+    term = let("term", call("add", f32, value, Expr("element", (*place, zero), f32, lost.identifier)))
+    total = let("total", call("add", f32, old, term))
+    rest = let("rest", call("sub", f32, term, call("sub", f32, total, old)))
+    rest = call("where", f32, less(call("abs", f32, rest), number(f32.max, f32)), rest, zero)
+    own = draft.operands[store.memory]
+    return items + on("writer", Put(own.identifier, place, total), Put(lost.identifier, place, rest))
 
 
 def fill_by_elements(draft: Draft, value: Value, layout: Layout, use: Use, buffer: str, copies: bool) -> list[Item]:
