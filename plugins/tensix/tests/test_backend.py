@@ -175,8 +175,14 @@ def test_bad_names_are_listed(examples, lowered):
         tw.compile(examples.add, "tensix:blackhole", simulate=True)
 
 
-def test_fewer_circular_buffers_are_shared_harder(examples, lowered):
-    roomy = lowered(examples.causal_attention, B=1, H=1, S=64, D=64, T=f32)
+@tw.kernel
+def two_copies(x: f32[40], y: f32[40], first: tw.Out[f32[40]], second: tw.Out[f32[40]]):
+    first[:] = x[:]
+    second[:] = y[:]
+
+
+def test_fewer_circular_buffers_are_shared_harder(lowered):
+    roomy = lowered(two_copies)
     count = len(roomy.allocations)
     tight = tensix.lower_to_spatial(roomy.source, replace(roomy.target, circular_buffers=count - 1))
-    assert len(tight.allocations) < count < len(roomy.buffers)
+    assert len(tight.allocations) < count

@@ -156,6 +156,13 @@ def test_adds_that_the_writer_makes_keep_their_accuracy(on_numpy):
     assert on_numpy(UNUSUAL["alternate_sums"])(x[:600])[1] == np.inf
 
 
+@pytest.mark.parametrize("name", ["transposes", "transposed_left", "running_sums"])
+def test_no_mover_transposes_or_sums_by_elements(name, lowered):
+    kernel = UNUSUAL[name]
+    extents = {str(extent): 70 for each in kernel.signature.parameters for extent in each.shape}
+    assert not has(lowered(kernel, **extents), Poke | Put)
+
+
 @tw.kernel
 def mean_of_integers(x: tw.i32[M, N], out: tw.Out[tw.f32[M]]):
     for m in tw.grid(tw.tiles(M)):

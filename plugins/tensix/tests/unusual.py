@@ -85,6 +85,13 @@ def every_function(x: f32[N], y: bf16[N], out: Out[f32[18, N]], rounded: Out[bf1
 
 
 @kernel
+def gram_both_ways(a: f32[K, M], out: Out[f32[M, M]]):
+    """A dot that contracts rows, beside a load that is transposed."""
+    for m, n in grid(tiles(M), tiles(M)):
+        out[m, n] = padded(a, 0)[n, m] + a[:, m] @ a[:, n] * 2
+
+
+@kernel
 def many_inputs(x: f32[12, M, N], out: Out[f32[M, N]]):
     """More leaves than destination registers, and more live values than vector registers."""
     for m, n in grid(tiles(M), tiles(N)):
@@ -179,10 +186,53 @@ def narrow_types(x: u8[M, N], mask: tw.boolean[M, N], out: Out[i32[N]], f: Out[t
 
 
 @kernel
+def transposes(x: i32[M, N], y: i32[N, M], bias: i32[M], loaded: Out[i32[M, N]], stored: Out[i32[N, M]]):
+    """Every bit must come through."""
+    for m, n in grid(tiles(M), tiles(N)):
+        loaded[m, n] = x[m, n] ^ y[n, m] ^ bias[m]
+        stored[n, m] = x[m, n]
+
+
+@kernel
+def transposed_left(a: bf16[K, M], b: bf16[K, N], out: Out[f32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = a[:, m] @ b[:, n]
+
+
+@kernel
+def exact_transposed_left(a: f32[K, M], b: f32[K, N], out: Out[f32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = a[:, m] @ b[:, n]
+
+
+@kernel
+def running_sums(x: f32[M, N], counts: i32[M, N], across: Out[f32[M, N]], down: Out[i32[M, N]]):
+    across[:, :] = x[:, :].cumsum(N)
+    down[:, :] = counts[:, :].cumsum(M)
+
+
+@kernel
+def running_planes(x: f32[B, M, N], out: Out[f32[B, M, N]]):
+    out[:, :, :] = x[:, :, :].cumsum(B) + x[:, :, :].cumsum(M)
+
+
+@kernel
 def alternate_sums(x: f32[N], out: Accumulate[f32[2]]):
     """The writer adds these one at a time."""
     for n in grid(tiles(N)):
         out[n % 2] += x[n]
+
+
+def any_bits(m, n):
+    return lambda d: (d.integers(m, n), d.integers(n, m), d.integers(m))
+
+
+def sides(k, m, n, dtype):
+    return lambda d: (d.floats(k, m, dtype=dtype), d.floats(k, n, dtype=dtype))
+
+
+def summands(*shape):
+    return lambda d: (d.floats(*shape), d.integers(*shape))
 
 
 def special_pairs(d):
@@ -203,12 +253,20 @@ ON_SIMULATOR = [
     unusual(every_function, special_pairs, ulps=4),
 ]
 ON_SIMULATOR_IN_FULL = [
+    unusual(transposes, any_bits(30, 35)),
+    unusual(transposed_left, sides(40, 24, 20, bf16)),
+    unusual(exact_transposed_left, sides(35, 7, 3, f32)),
+    unusual(running_sums, summands(34, 35)),
     unusual(after_the_peak, lambda d: (d.floats(5, 19),)),
     unusual(reversed_rows, lambda d: (d.floats(3, 25),)),
     unusual(narrow_types, lambda d: (d.integers(3, 19, dtype=u8), d.floats(3, 19) > 0)),
     unusual(swapped_carries, lambda d: (d.floats(7, 6), np.int32([0, 1, 0, 0, 1, 0]))),
 ]
 ON_NUMPY = [
+    *cases(transposes, "tensix", None, wide=any_bits(70, 100), empty=any_bits(0, 5)),
+    *cases(transposed_left, "tensix", None, wide=sides(200, 70, 40, bf16), empty=sides(0, 3, 5, bf16)),
+    *cases(running_sums, "tensix", None, wide=summands(70, 100), one=summands(5, 19), empty=summands(3, 0)),
+    unusual(running_planes, lambda d: (d.floats(3, 37, 35),)),
     unusual(nearest, lambda d: (d.floats(35, 5), d.floats(40, 5))),
     unusual(two_gradients, lambda d: [d.floats(*shape, spread=0.2) for shape in ((40, 20), (35, 20), (40, 33))]),
     unusual(deep_dot, lambda d: (d.floats(3, 7000), d.floats(7000, 5))),

@@ -231,8 +231,9 @@ class _Kernel(Scope):
         match statement:
             case spatial.Acquire():
                 core.destination[...] = 0
-            case spatial.Unpack(buffer, page, register):
-                core.register(register)[...] = rings[buffer].converted(rings[buffer].front(value(page))).reshape(faces)
+            case spatial.Unpack(buffer, page, register, transposes):
+                tile = rings[buffer].converted(rings[buffer].front(value(page)))
+                core.register(register)[...] = (tile.T if transposes else tile).reshape(faces)
             case spatial.Matmul(left, left_page, right, right_page, register, transposes):
                 tiles = rings[left].front(value(left_page)), rings[right].front(value(right_page))
                 a, b = (

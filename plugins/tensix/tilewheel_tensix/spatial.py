@@ -278,6 +278,8 @@ class Unpack:
     buffer: str
     page: Expr
     register: int
+    transposes: bool = False
+    """Only a tile of bf16 can be, and its subnormals may become 0."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@
 #include "api/compute/pack.h"
 #include "api/compute/reconfig_data_format.h"
 #include "api/compute/tile_move_copy.h"
+#include "api/compute/transpose.h"
 #ifdef TRISC_MATH
 #include "llk_math_eltwise_unary_sfpu.h"
 #endif
@@ -35,6 +36,7 @@
 #include "compute_kernel_api/eltwise_unary/eltwise_unary.h"
 #include "compute_kernel_api/matmul.h"
 #include "compute_kernel_api/tile_move_copy.h"
+#include "compute_kernel_api/transpose_wh.h"
 #ifdef TRISC_MATH
 #include "llk_math_eltwise_unary_sfpu.h"
 
@@ -46,6 +48,16 @@ namespace ckernel {
 
 ALWI void compute_kernel_hw_startup(uint32_t in, uint32_t out) { unary_op_init_common(in, out); }
 ALWI void copy_init(uint32_t in) { copy_tile_to_dst_init_short(in); }
+ALWI void transpose_init(uint32_t in) { transpose_wh_init_short(in); }
+ALWI void transpose_tile(uint32_t in, uint32_t page, uint32_t tile) { transpose_wh_tile(in, page, tile); }
+
+enum class SrcOrder { Regular, Reverse };
+
+// Each product sets up both sources again, so only the first one's format matters here.
+template <SrcOrder order>
+ALWI void compute_kernel_hw_startup(uint32_t left, uint32_t right, uint32_t out) {
+    unary_op_init_common(order == SrcOrder::Reverse ? right : left, out);
+}
 
 // Here reconfig_data_format() leaves the matrix engine in its first format, which may keep fewer bits.
 ALWI void matmul_init(uint32_t left, uint32_t right, uint32_t transpose) {

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewheel import ir
 from tilewheel.ir import Axis, Const, Dot, Index, Load, Map, Reduce, Scan, Value
 
 from tilewheel_tensix.chips import tiles_in
+from tilewheel_tensix.lowering import relayout
 from tilewheel_tensix.lowering.chains import chain
 from tilewheel_tensix.lowering.draft import Draft, Item, Position, Use, on
 from tilewheel_tensix.lowering.layout import Layout
 from tilewheel_tensix.lowering.movement import fill_by_elements, mover, read_tile
-from tilewheel_tensix.scalars import ZERO, Expr, call, number
+from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, number
 from tilewheel_tensix.spatial import (
     CORE_X,
     CORE_Y,
@@ -30,7 +31,7 @@ from tilewheel_tensix.spatial import (
     Vector,
     Wait,
 )
-from tilewheel_tensix.vector import tiles
+from tilewheel_tensix.vector import shuffles, tiles
 from tilewheel_tensix.vector.operations import Spelling, combiner, spelling
 
 STREAM_PAGES = 4
@@ -41,14 +42,21 @@ def make(draft: Draft, value: Value, layout: Layout, use: Use) -> tuple[str, lis
     pages = draft.pages(value, layout)
     is_native = layout == draft.layouts.of(value)
     role: Role
-    if isinstance(value, Load):
+    # An elementwise value is computed in whatever layout it is wanted, unless the unpacker can transpose it.
+    is_recomputed = isinstance(value, Map) and not (use.contracted and value.dtype is ir.bf16 and len(layout.axes) == 2)
+    source = None if is_recomputed else _source(draft, value, layout)
+    if source:
+        role, buffer = "compute", draft.buffer(value, pages, "compute", use)
+        items = _pack_each(
+            draft, value, layout, buffer, use.contracted, lambda at: _relay(draft, value, source, at, 0, use)
+        )
+    elif isinstance(value, Load):
         role = mover(value)
         buffer = draft.buffer(value, pages * (draft.plan.depth if role == "reader" else 1), role, use)
         items = _read(draft, value, layout, use, buffer)
     elif _needs_writer(draft, value, is_native):
         role, buffer = "writer", draft.buffer(value, pages, "writer", use)
-        copies = not isinstance(value, Map) and not (isinstance(value, Scan) and is_native)
-        items = fill_by_elements(draft, value, layout, use, buffer, copies)
+        items = fill_by_elements(draft, value, layout, use, buffer, not isinstance(value, Map))
     else:
         role, buffer = "compute", draft.buffer(value, pages, "compute", use)
         # Another use copies the vector engine's buffer where there will be one anyway.
@@ -60,7 +68,21 @@ def make(draft: Draft, value: Value, layout: Layout, use: Use) -> tuple[str, lis
 def _needs_writer(draft: Draft, value: Value, is_native: bool) -> bool:
     if value in draft.scalars or isinstance(value, Const | Index):
         return False
-    return spelling(value) is None if isinstance(value, Map) else isinstance(value, Scan) or not is_native
+    return spelling(value) is None if isinstance(value, Map) else not is_native
+
+
+def _source(draft: Draft, value: Value, layout: Layout) -> Layout | None:
+    is_free = value in draft.scalars or isinstance(value, Const | Index)
+    return None if is_free else relayout.source_layout(draft, value, layout)
+
+
+def _relay(draft: Draft, value: Value, source: Layout, at: Position, register: int, use: Use) -> list[Item]:
+    """Leaves a tile in a register, from the one that has its elements in the layout `source`."""
+    by_unpacker = bool(use.contracted) and value.dtype is ir.bf16 and at.layout == source.transposed
+    by_unpacker &= len(source.axes) == 2
+    tile = _fetch(draft, value, relayout.position_in(source, at), Use(is_narrow=by_unpacker))
+    items = tile.around(on("compute", Unpack(tile.buffer, tile.page, register, by_unpacker)))
+    return items if by_unpacker else items + on("compute", *map(Vector, relayout.routines(source, at, register)))
 
 
 def _read(draft: Draft, load: Load, layout: Layout, use: Use, buffer: str) -> list[Item]:
@@ -82,17 +104,30 @@ def compute_into(
     """Packs every tile of `value` into reserved pages. Unless it `computes`, it may copy the value's own buffer."""
     if computes and isinstance(value, Dot):
         return _dot(draft, value, buffer)
+    if computes and isinstance(value, Scan):
+        return _scan(draft, value, buffer)
 
     def tile(at: Position) -> list[Item]:
         if computes and isinstance(value, Reduce):
-            items = _reduce(draft, value, at)
-        else:
-            items = evaluate(draft, value, at, computes=computes)
-        if contracted:
-            items += _mask(draft, 0, contracted, at, number(0.0, ir.f32))
+            return _reduce(draft, value, at)
+        return evaluate(draft, value, at, computes=computes)
+
+    return _pack_each(draft, value, layout, buffer, contracted, tile)
+
+
+def _pack_each(
+    draft: Draft,
+    value: Value,
+    layout: Layout,
+    buffer: str,
+    contracted: Axis | None,
+    tile: Callable[[Position], list[Item]],
+) -> list[Item]:
+    def packed(at: Position) -> list[Item]:
+        items = tile(at) + (_mask(draft, 0, contracted, at, number(0.0, ir.f32)) if contracted else [])
         return [*on("compute", Acquire()), *items, *on("compute", Pack(buffer, draft.page(value, at)))]
 
-    return draft.each_tile(value.axes, Position(layout, {}), tile)
+    return draft.each_tile(value.axes, Position(layout, {}), packed)
 
 
 def evaluate(
@@ -102,8 +137,14 @@ def evaluate(
     planned = chain(draft, value, at, register, computes=computes, onto=onto)
     items: list[Item] = []
     for leaf, place in planned.leaves.items():
-        tile = _fetch(draft, leaf, at.of(leaf), Use())
-        items += tile.around(on("compute", Unpack(tile.buffer, tile.page, place)))
+        here = at.of(leaf)
+        source = _source(draft, leaf, here.layout)
+        # One tile for each line of the source would take far more room than it.
+        if source and (len(source.axes) > len(here.layout.axes) or _is_streamed(draft, leaf, here.layout)):
+            items += _relay(draft, leaf, source, here, place, Use())
+        else:
+            tile = _fetch(draft, leaf, here, Use())
+            items += tile.around(on("compute", Unpack(tile.buffer, tile.page, place)))
     return items + (on("compute", Vector(planned.routine)) if planned.routine else [])
 
 
@@ -120,10 +161,14 @@ class _Fetched:
         return [*self.before, *items, *self.after]
 
 
+def _is_streamed(draft: Draft, value: Value, layout: Layout) -> bool:
+    is_input = isinstance(value, Load) and mover(value) == "reader"
+    return is_input and draft.pages(value, layout) > draft.plan.most_kept_pages
+
+
 def _fetch(draft: Draft, value: Value, at: Position, use: Use) -> _Fetched:
     """An input too large to keep is read just for this use."""
-    is_large = draft.pages(value, at.layout) > draft.plan.most_kept_pages
-    if not (isinstance(value, Load) and mover(value) == "reader" and is_large):
+    if not (isinstance(value, Load) and _is_streamed(draft, value, at.layout)):
         return _Fetched(draft.hold(value, at.layout, use), draft.page(value, at))
     buffer = draft.buffer(value, STREAM_PAGES, "reader", use)
     read = [
@@ -159,6 +204,42 @@ def _reduce(draft: Draft, node: Reduce, at: Position) -> list[Item]:
         *draft.each_tile(node.over, Position(layout, at.steps), add_tile),
         *on("compute", *(Vector(tiles.fold(0, axis is layout.rows, combine, draft.sweep)) for axis in folded)),
     ]
+
+
+def _scan(draft: Draft, node: Scan, buffer: str) -> list[Item]:
+    """Each tile goes on from the one before it along the axis, which waits in a buffer of its own."""
+    layout, add = draft.layouts.of(node), combiner("add", node.dtype)
+    has_one_tile = draft.steps(node.over, layout) == ONE
+
+    def summed(at: Position, previous: str | None) -> list[Item]:
+        items = [*on("compute", Acquire()), *evaluate(draft, node.source, at)]
+        before = 1 if previous else None
+        if previous:
+            items += on("compute", Unpack(previous, ZERO, 1), Pop(previous))
+        if node.over is layout.columns:
+            return items + on("compute", Vector(shuffles.sum_across(0, before, add, draft.sweep)))
+        if node.over is layout.rows:
+            return items + on("compute", Vector(shuffles.sum_down(0, before, add)))
+        return items + (on("compute", Vector(tiles.accumulate(0, 1, add, draft.sweep))) if previous else [])
+
+    if has_one_tile:
+        return draft.each_tile(
+            node.axes,
+            Position(layout, {}),
+            lambda at: summed(at, None) + on("compute", Pack(buffer, draft.page(node, at))),
+        )
+    last = draft.buffer(node, 2, "compute", Use(), "running_sum")
+    keep = on("compute", Pack(last, ZERO), Push(last), Wait(last))
+
+    def step(at: Position) -> list[Item]:
+        copy = on("compute", Acquire(), Unpack(last, ZERO, 0), Pack(buffer, draft.page(node, at)))
+        return [*on("compute", Reserve(last)), *summed(at, last), *keep, *copy]
+
+    def line(at: Position) -> list[Item]:
+        zeros = on("compute", Reserve(last), Acquire(), Vector(tiles.fill(0, ZERO, draft.sweep)))
+        return [*zeros, *keep, *draft.each_tile([node.over], at, step), *on("compute", Pop(last))]
+
+    return draft.each_tile([axis for axis in node.axes if axis is not node.over], Position(layout, {}), line)
 
 
 def _before_widening(side: Value) -> Value:

@@ -13,7 +13,7 @@ from tilewheel_tensix.chips import SpatialTarget
 from tilewheel_tensix.lowering.arithmetic import STREAM_PAGES, compute_into, evaluate, make
 from tilewheel_tensix.lowering.chains import choose_inlined
 from tilewheel_tensix.lowering.draft import Draft, Held, Item, Nest, Position, Slot, Span, Use, on
-from tilewheel_tensix.lowering.movement import Element, mover, write_tile
+from tilewheel_tensix.lowering.movement import Element, mover, moves_by_rows, write_tile
 from tilewheel_tensix.lowering.plan import Level, Plan
 from tilewheel_tensix.lowering.riscv import is_riscv, riscv_scalars
 from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, least, less, name, number
@@ -30,10 +30,12 @@ from tilewheel_tensix.spatial import (
     Push,
     Reserve,
     Role,
+    Vector,
     Wait,
     When,
     While,
 )
+from tilewheel_tensix.vector import shuffles
 
 
 def draft_program(program: Program, target: SpatialTarget, plan: Plan) -> tuple[Draft, list[Item]]:
@@ -160,18 +162,23 @@ class _Control:
     def _store(self, store: Store) -> list[Item]:
         draft, value = self._draft, store.value
         buffer = draft.buffer(value, STREAM_PAGES, "compute", Use("writer"), store.memory.name)
+        layout = draft.layouts.of_store(store)
+        transposes = len(layout.axes) == 2 and not store.memory.mode.adds and not moves_by_rows(store, layout)
+        transposes = transposes and moves_by_rows(store, layout.transposed)
+        written = layout.transposed if transposes else layout
 
         def tile(at: Position) -> list[Item]:
             return [
                 *on("compute", Reserve(buffer), Acquire()),
                 *evaluate(draft, value, at),
+                *on("compute", *map(Vector, shuffles.transpose(0) if transposes else ())),
                 *on("compute", Pack(buffer, ZERO), Push(buffer)),
                 *on("writer", Wait(buffer)),
-                *write_tile(draft, store, at, buffer),
+                *write_tile(draft, store, Position(written, at.steps), buffer),
                 *on("writer", Pop(buffer)),
             ]
 
-        at = Position(draft.layouts.of_store(store), {})
+        at = Position(layout, {})
         return [Note(store.location), *draft.each_tile(ir.union_axes(store.indices), at, tile)]
 
     def _carry_buffer(self, variable: Value, copies: int) -> str:

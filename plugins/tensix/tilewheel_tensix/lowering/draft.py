@@ -67,6 +67,8 @@ class Use:
 
     role: Role = "compute"
     contracted: Axis | None = None
+    is_narrow: bool = False
+    """Whether bf16 may stay as it is, since it is bound for the matrix engine."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,8 @@ class Draft:
         identifier = self.names.fresh(f"cb_{title}")
         kind: Literal["tiles", "matrix"] = "matrix" if use.contracted else "tiles"
         # Packing to bf16, and unpacking from it, would lose a NaN.
-        is_narrow = use.contracted is not None or (self.plan.narrows_tiles and (producer, use) != ("compute", Use()))
+        is_narrow = use.is_narrow or use.contracted is not None
+        is_narrow |= self.plan.narrows_tiles and (producer, use) != ("compute", Use())
         dtype = self._stored_as(value, is_narrow)
         self.buffers[identifier] = Buffer(identifier, 0, dtype, pages, producer, use.role, kind, value.location)
         return identifier

@@ -23,6 +23,10 @@ class Layout:
     def axes(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in (self.rows, self.columns) if axis)
 
+    @property
+    def transposed(self) -> Layout:
+        return Layout(self.columns, self.rows)
+
     def only(self, axes: Sequence[Axis]) -> Layout:
         return Layout(self.rows if self.rows in axes else None, self.columns if self.columns in axes else None)
 
@@ -60,7 +64,7 @@ class Layouts:
         return self._reduced[node]
 
     def of_store(self, store: Store) -> Layout:
-        """The value's own layout, if it has one: the writer can take any."""
+        """The value's own layout, if it has one: any can be written."""
         axes = ir.union_axes(store.indices)
         preferred = self._preference(store.value) if store.value.axes == axes else None
         return preferred or self._in_memory(store)

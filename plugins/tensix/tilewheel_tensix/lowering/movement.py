@@ -6,13 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tilewheel import analysis, ir
-from tilewheel.ir import Axis, Const, Index, Load, Map, Mode, Scan, Store, Value
+from tilewheel.ir import Axis, Const, Index, Load, Map, Mode, Store, Value
 
 from tilewheel_tensix.lowering.draft import Draft, Item, Offsets, Position, Use, on
 from tilewheel_tensix.lowering.layout import Layout
 from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, less, name, number, runs_on_riscv
 from tilewheel_tensix.spatial import (
-    Assign,
     Box,
     Cell,
     Clear,
@@ -128,6 +127,14 @@ def _follows(index: Value, axis: Axis) -> bool:
     return len(moving) == 1 and (index.op == "add" or moving[0] is index.args[0]) and _follows(moving[0], axis)
 
 
+def moves_by_rows(access: Load | Store, layout: Layout) -> bool:
+    return _runs_along(access, layout.columns, -1)
+
+
+def moves_as_box(access: Load | Store, layout: Layout) -> bool:
+    return moves_by_rows(access, layout) and _runs_along(access, layout.rows, -2)
+
+
 def _transfer(
     draft: Draft,
     access: Load | Store,
@@ -150,9 +157,9 @@ def _transfer(
         moves = element(here, row, column)
         return here.items + moves
 
-    if not (box and _runs_along(access, at.layout.columns, -1)):
+    if not (box and moves_by_rows(access, at.layout)):
         return draft.repeat("row", rows, lambda row: draft.repeat("column", columns, lambda x: as_element(row, x)))
-    if _runs_along(access, at.layout.rows, -2):
+    if moves_as_box(access, at.layout):
         return as_box(ZERO, rows)
     return draft.repeat("row", rows, lambda row: as_box(row, ONE))
 
@@ -221,24 +228,17 @@ def _add_exactly(draft: Draft, here: Element, store: Store, lost: Operand, value
 
 
 def fill_by_elements(draft: Draft, value: Value, layout: Layout, use: Use, buffer: str, copies: bool) -> list[Item]:
-    """The writer does what the compute engines cannot: a scan, a rare operation, or a copy into another layout."""
-    along = value.over if isinstance(value, Scan) and not copies else None
-    total = name(draft.names.fresh("total"), value.dtype)
+    """The writer does what the compute engines cannot: a rare operation, or a copy into a layout of other axes."""
 
     def visit(axes: Sequence[Axis], offsets: Offsets) -> list[Item]:
         if axes:
             axis = axes[0]
-            loop = draft.repeat(axis.name, draft.span(axis).length, lambda at: visit(axes[1:], {**offsets, axis: at}))
-            return [Let(total.leaf, call("cast", value.dtype, 0)), *loop] if axis is along else loop
+            return draft.repeat(axis.name, draft.span(axis).length, lambda at: visit(axes[1:], {**offsets, axis: at}))
         here = Element(draft, "writer", offsets)
-        cell = draft.cell(buffer, value, layout, offsets)
-        if isinstance(value, Scan) and along:
-            step = Assign(total.leaf, call("add", value.dtype, total, here.of(value.source)))
-            return [*here.items, step, *on("writer", Poke(cell, total))]
         expr = here.looked_up(value) if copies else here.computed(value)
-        return here.items + on("writer", Poke(cell, expr))
+        return here.items + on("writer", Poke(draft.cell(buffer, value, layout, offsets), expr))
 
-    return visit(sorted(value.axes, key=lambda axis: axis is along), {}) + draft.each_tile(
+    return visit(value.axes, {}) + draft.each_tile(
         value.axes,
         Position(layout, {}),
         lambda at: _finish_tile(draft, "writer", at, use, buffer, draft.page(value, at)),

@@ -186,15 +186,21 @@ class _Compute(_Kernel):
         # Starting on integers would put the matrix engine in its 8-bit mode.
         tiles = [each for each in self.program.buffers if each.kind != "words"]
         first = min(tiles, key=lambda each: (not each.dtype.is_float, each.dtype is not bf16)).index
-        yield f"compute_kernel_hw_startup({first}, {first});"
+        product = next((each for each in self.statements if isinstance(each, spatial.Matmul)), None)
+        if product:
+            # A product's left side goes to the second source register.
+            yield f"compute_kernel_hw_startup<SrcOrder::Reverse>({product.left}, {product.right}, {first});"
+        else:
+            yield f"compute_kernel_hw_startup({first}, {first});"
         yield "MATH(simd::startup());"
 
     def _mode(self, statement: Statement) -> tuple[str, object, tuple[str, ...]] | None:
         """The unit that a statement needs set up, what for, and how."""
         match statement:
-            case spatial.Unpack(buffer):
-                calls = (f"reconfig_data_format_srca({buffer});", f"copy_init({buffer});")
-                return "unpacker", self.buffers[buffer].dtype, calls
+            case spatial.Unpack(buffer, _, _, transposes):
+                init = "transpose_init" if transposes else "copy_init"
+                calls = (f"reconfig_data_format_srca({buffer});", f"{init}({buffer});")
+                return "unpacker", (self.buffers[buffer].dtype, transposes), calls
             case spatial.Matmul(left, _, right, _, _, transposes):
                 calls = (f"reconfig_data_format({right}, {left});", f"matmul_init({left}, {right}, {transposes:d});")
                 return "unpacker", (self.buffers[left].dtype, self.buffers[right].dtype, transposes), calls
@@ -228,8 +234,8 @@ class _Compute(_Kernel):
         match statement:
             case spatial.Acquire():
                 yield "tile_regs_acquire();"
-            case spatial.Unpack(buffer, page, register):
-                yield f"copy_tile({buffer}, {c.text(page)}, {register});"
+            case spatial.Unpack(buffer, page, register, transposes):
+                yield f"{'transpose' if transposes else 'copy'}_tile({buffer}, {c.text(page)}, {register});"
             case spatial.Matmul(left, left_page, right, right_page, register):
                 yield f"matmul_tiles({left}, {right}, {c.list(left_page, right_page)}, {register});"
             case spatial.Vector(routine):
@@ -247,7 +253,9 @@ class _Compute(_Kernel):
         gap = sweep.outer_stride - sweep.inner * sweep.inner_stride
         step = f"{sweep.inner_stride or 1}"
         if sweep.outer > 1:
-            step = f"at == {sweep.addresses[sweep.inner - 1]} ? {gap + sweep.inner_stride} : {step}"
+            step = (
+                f"at % {sweep.outer_stride} == {sweep.addresses[sweep.inner - 1]} ? {gap + sweep.inner_stride} : {step}"
+            )
         yield "#ifdef TRISC_MATH"
         yield "simd::begin();"
         yield from map(self._instruction, routine.setup)

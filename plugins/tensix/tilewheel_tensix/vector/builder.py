@@ -113,6 +113,16 @@ class Builder:
         """To the right, with zeros, if `left` is negative."""
         return self("shift", bits, immediate=left)
 
+    def rotate(self, lanes: Lanes, distance: int) -> Lanes:
+        """To the right, within each row of eight."""
+        for _ in range(distance):
+            lanes = self("rotate", lanes)
+        return lanes
+
+    def each_row(self, lanes: Lanes) -> tuple[Lanes, ...]:
+        """Each of the four rows, repeated in all four. No other value lives through this."""
+        return self.emit("transpose", lanes, lanes, lanes, lanes, results=4)
+
     def sort(self, a: Source, b: Source) -> tuple[Lanes, ...]:
         """The smaller and the larger float, where −NaN is below everything and NaN above."""
         return self.emit("sort", a, b, results=2)

@@ -55,6 +55,15 @@ LEFT_COLUMNS = Sweep(2, 32, 4, 4)
 CORNER = Sweep(1, 0, 1, 0)
 
 
+def row_at(address: Any) -> Any:
+    """Of the first lane there."""
+    return (address & 12) + (address >> 5 << 4)
+
+
+def column_at(address: Any) -> Any:
+    return (address & 16) + (address >> 1 & 1)
+
+
 def top_left(rows: int, columns: int) -> Sweep:
     """Covers that many of a tile's first rows and columns. A face is 16×16, and two addresses are four of its rows."""
     if rows <= 16:
@@ -155,7 +164,7 @@ def execute(routine: Routine, destination: Array, word: Callable[[Expr], int]) -
     for each in routine.setup + routine.body:
         registers, immediate = each.registers, each.immediate
         if isinstance(immediate, Expr):
-            position = {"row_plus": (at & 12) + (at >> 5 << 4), "column_plus": (at & 16) + (at >> 1 & 1)}
+            position = {"row_plus": row_at(at), "column_plus": column_at(at)}
             file[registers[0]] = lanes(word(immediate) + position.get(each.op, 0))
         elif each.op == "constant":
             file[registers[0]] = lanes(immediate)

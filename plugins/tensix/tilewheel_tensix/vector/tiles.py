@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from tilewheel_tensix.scalars import ZERO, Expr
 from tilewheel_tensix.vector.builder import Builder, Lanes
@@ -33,21 +34,22 @@ def accumulate(register: int, addend: int, combine: Spelling, sweep: Sweep) -> R
 def fold(register: int, over_rows: bool, combine: Spelling, sweep: Sweep) -> Routine:
     """Combines all the rows, or all the columns, and leaves the result in each of them."""
     v = Builder()
+    return fold_parts(v, functools.partial(v.load, register), register, over_rows, combine, sweep)
+
+
+def fold_parts(
+    v: Builder, part: Callable[[int], Lanes], register: int, over_rows: bool, combine: Spelling, sweep: Sweep
+) -> Routine:
+    """As `fold`, of what `part` gives for each address."""
     addresses = (LEFT_COLUMNS if over_rows else TOP_ROWS).addresses
-
-    def join(*parts: Lanes) -> Lanes:
-        return functools.reduce(functools.partial(combine, v), parts)
-
-    total = join(*(v.load(register, address) for address in addresses))
+    join = functools.partial(combine, v)
+    total = functools.reduce(join, map(part, addresses))
     if over_rows:
-        total = join(*v.emit("transpose", total, total, total, total, results=4))
+        total = functools.reduce(join, v.each_row(total))
     else:
         # In this order every lane joins the same pairs, so that all round alike.
         for distance in (4, 2, 1):
-            turned = total
-            for _ in range(distance):
-                turned = v("rotate", turned)
-            total = join(total, turned)
+            total = join(total, v.rotate(total, distance))
     for address in addresses:
         v.store(total, register, address)
     return v.finish(TOP_ROWS if over_rows else LEFT_COLUMNS if sweep == WHOLE_TILE else CORNER)

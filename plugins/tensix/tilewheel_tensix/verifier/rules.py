@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tilewheel.ir import bf16
+
 from tilewheel_tensix import spatial
 from tilewheel_tensix.spatial import (
     Acquire,
@@ -51,6 +53,8 @@ def _verify_statement(program: SpatialProgram, buffers: Mapping[str, Buffer], ro
             raise program.fault(f"{statement.pages} pages at a time do not divide the {buffer.pages} of {identifier}")
         if isinstance(statement, Matmul | Unpack) and (buffer.kind == "matrix") != isinstance(statement, Matmul):
             raise program.fault(f"{identifier} is not configured for a {kind}")
+        if isinstance(statement, Unpack) and statement.transposes and buffer.dtype is not bf16:
+            raise program.fault(f"the unpacker transposes only bf16, and {identifier} holds {buffer.dtype}")
 
 
 def _verify_registers(program: SpatialProgram, body: Body, is_acquired: bool) -> bool:
