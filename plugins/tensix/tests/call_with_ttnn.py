@@ -35,8 +35,9 @@ assert values_of(kernels.pick(out, x))[:40] == [-0.5 * value for value in ramp]
 with raises(IndexError, "an index is out of range for `x`"):
     kernels.pick(x, out)
 
-with raises(ValueError, "argument 'x' is not in tiles"):
-    scale_and_sum(on_host(ramp).to(ttnn.ROW_MAJOR_LAYOUT).to(device))
+dense, _ = scale_and_sum(on_host(ramp).to(ttnn.ROW_MAJOR_LAYOUT).to(device), factor=2.0)
+assert dense.layout == ttnn.ROW_MAJOR_LAYOUT and values_of(dense) == [2 * value for value in ramp]
+
 with raises(ValueError, "first tensor is not on a device"):
     scale_and_sum(on_host(ramp))
 with raises(ValueError, "argument 'out' is not on a device"):

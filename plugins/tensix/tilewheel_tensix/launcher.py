@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import struct
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-_DTYPES = {"f32": "FLOAT32", "bf16": "BFLOAT16", "i32": "INT32", "u32": "UINT32", "u16": "UINT16", "u8": "UINT8"}
+_DTYPES = {"f32": "FLOAT32", "bf16": "BFLOAT16", "f8e4m3": "FP8_E4M3", "i32": "INT32", "i8": "INT8"}
+_DTYPES |= {"u32": "UINT32", "u16": "UINT16", "u8": "UINT8"}
+_BLOCK_FLOATS = ("BFLOAT8_B", "BFLOAT4_B")
+"""Sixteen elements share an exponent. Each value is one of bf16, so a kernel works on a copy in that."""
 _ROLES = ("reader", "compute", "writer")
 
 
@@ -25,20 +29,33 @@ def _is_release_0_59() -> bool:
 def describe(tensor: Any) -> tuple[str, tuple[int, ...]] | None:
     if _ttnn() is None or not isinstance(tensor, _ttnn().Tensor):
         return None
-    name: str = tensor.dtype.name
+    name: str = "BFLOAT16" if tensor.dtype.name in _BLOCK_FLOATS else tensor.dtype.name
     return {theirs: ours for ours, theirs in _DTYPES.items()}.get(name, name.lower()), tuple(tensor.shape)
 
 
 def allocate(shape: tuple[int, ...], dtype_name: str, like: Any) -> Any:
     ttnn = _ttnn()
-    if dtype_name not in _DTYPES:
-        raise TypeError(f"ttnn has no tensors of {dtype_name}; it has {', '.join(_DTYPES)}")
+    known = [ours for ours, theirs in _DTYPES.items() if hasattr(ttnn.DataType, theirs)]
+    if dtype_name not in known:
+        raise TypeError(f"this ttnn has no tensors of {dtype_name}; it has {', '.join(known)}")
     if like.storage_type() != ttnn.StorageType.DEVICE:
         raise ValueError("the first tensor is not on a device; use ttnn.to_device")
     dtype = getattr(ttnn.DataType, _DTYPES[dtype_name])
+    # ttnn has no tiles of 8-bit floats. Otherwise rows pass on only to a result of the same rank.
+    in_rows = dtype_name == "f8e4m3" or (_is_in_rows(like) and len(like.shape) == len(shape))
+    layout = ttnn.ROW_MAJOR_LAYOUT if in_rows else ttnn.TILE_LAYOUT
     return ttnn.allocate_tensor_on_device(
-        ttnn.Shape(list(shape)), dtype, ttnn.TILE_LAYOUT, like.device(), ttnn.DRAM_MEMORY_CONFIG
+        ttnn.Shape(list(shape)), dtype, layout, like.device(), ttnn.DRAM_MEMORY_CONFIG
     )
+
+
+def _is_in_rows(tensor: Any) -> bool:
+    return bool(tensor.layout == _ttnn().ROW_MAJOR_LAYOUT)
+
+
+def _has_padding_between_rows(tensor: Any) -> bool:
+    *leading, _ = 1, *tensor.shape
+    return math.prod(leading) > 1 and math.prod(tensor.padded_shape) != math.prod(tensor.shape)
 
 
 def clear(tensor: Any) -> None:
@@ -67,15 +84,23 @@ def load(files: Mapping[str, bytes]) -> Callable[[Mapping[str, Any], Mapping[str
         if not plan["written"]:
             return
         device = _device(plan, tensors)
-        every = list(tensors.values())
+        every = list(map(_without_blocks, tensors.values()))
         for shape in plan["temporaries"]:
             every.append(allocate(shape, "f32", every[0]))
             clear(every[-1])
-        arguments = [tensor.buffer_address() if all(tensor.shape) else 0 for tensor in every]
+        # The kernels find the layout in the lowest bit of an address.
+        arguments = [tensor.buffer_address() | _is_in_rows(tensor) if all(tensor.shape) else 0 for tensor in every]
         arguments += [_word(scalars[name], dtype) for name, dtype in plan["scalars"].items()]
         _run(plan, sources, device, every, arguments)
+        for (name, tensor), copy in zip(tensors.items(), every, strict=False):
+            if name in plan["written"] and copy is not tensor:
+                _ttnn().typecast(copy, tensor.dtype, output_tensor=tensor)
 
     return launch
+
+
+def _without_blocks(tensor: Any) -> Any:
+    return _ttnn().typecast(tensor, _ttnn().bfloat16) if tensor.dtype.name in _BLOCK_FLOATS else tensor
 
 
 def _with_headers(files: Mapping[str, bytes], name: str) -> str:
@@ -95,8 +120,10 @@ def _device(plan: Mapping[str, Any], tensors: Mapping[str, Any]) -> Any:
         problem = None
         if tensor.storage_type() != ttnn.StorageType.DEVICE:
             problem = "is not on a device; use ttnn.to_device"
-        elif tensor.layout != ttnn.TILE_LAYOUT or list(tensor.tile.tile_shape) != [32, 32]:
-            problem = "is not in tiles of 32×32; use ttnn.to_layout with ttnn.TILE_LAYOUT"
+        elif _is_in_rows(tensor) and _has_padding_between_rows(tensor):
+            problem = "is in rows that are padded; use ttnn.to_layout with ttnn.TILE_LAYOUT"
+        elif not _is_in_rows(tensor) and list(tensor.tile.tile_shape) != [32, 32]:
+            problem = "is not in tiles of 32×32; use ttnn.to_layout with ttnn.ROW_MAJOR_LAYOUT"
         elif tensor.is_sharded() or tensor.memory_config().buffer_type != ttnn.BufferType.DRAM:
             problem = "is not interleaved in DRAM; use ttnn.to_memory_config with ttnn.DRAM_MEMORY_CONFIG"
         elif devices and tensor.device().id() != devices[0].id():

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tilewheel.ir import DType, Location, Mode, Number, Program, f32
+from tilewheel.ir import DType, Location, Mode, Number, Program, f8e4m3, f32
 
 from tilewheel_tensix.chips import TILE, SpatialLowerError, SpatialTarget
 from tilewheel_tensix.fills import External, Fill
@@ -68,6 +68,14 @@ def narrows_exponents(buffers: Iterable[Buffer]) -> bool:
     return ("f32", "matrix") in kinds and "i32" in dtypes and "bf16" not in dtypes
 
 
+def is_tiled(dtype: DType, shape: tuple[int, ...]) -> bool:
+    """Whether a host of ours lays an operand out in tiles, or else in rows. The kernels take either.
+
+    One dimension would fill only the first row of each tile, and ttnn has no tiles of 8-bit floats.
+    """
+    return len(shape) != 1 and dtype is not f8e4m3
+
+
 def as_planes(shape: tuple[int, ...]) -> tuple[int, int, int]:
     """The shape as (planes, rows, columns)."""
     *leading, rows, columns = (1, 1, *shape)
@@ -76,7 +84,7 @@ def as_planes(shape: tuple[int, ...]) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor in DRAM: planes of 32×32 tiles, which are interleaved over the banks."""
+    """A tensor in DRAM: planes of 32×32 tiles, or of rows, which are interleaved over the banks."""
 
     name: str
     identifier: str

@@ -122,14 +122,15 @@ struct Box {
     int32_t plane, top, left, rows, columns;
 };
 
-// An operand: planes of tiles, one tile to a page, interleaved over the DRAM banks. Out of range, reads give the
-// fill and writes are dropped. Only an operand's own cells are ever written, never the padding of its tiles.
+// An operand: planes whose pages, each a tile or a whole row, are interleaved over the DRAM banks.
+// Out of range, reads give the fill and writes are dropped.
+// Only an operand's own cells are ever written, never the padding of its tiles.
 template <Format format>
 class Tensor {
 public:
-    // `scratch` is 4 KiB of L1 for this tensor alone.
+    // The lowest bit of `address` says that a page is a row. `scratch` is 4 KiB of L1 for this tensor alone.
     Tensor(uint32_t address, uint32_t planes, uint32_t rows, uint32_t columns, uint32_t scratch) :
-        address_(address), planes_(planes), rows_(rows), columns_(columns), scratch_(scratch) {}
+        address_(address & ~1u), planes_(planes), rows_(rows), columns_(columns), scratch_(scratch), is_tiled_(~address & 1) {}
 
     // Into the tile from `row` down. The reads have landed after the next read barrier.
     __attribute__((noinline)) void read(Tile tile, uint32_t row, const Box& box, uint32_t fill) {
@@ -138,6 +139,13 @@ public:
             const uint32_t landing = tile.address + (is_native(tile) ? 0 : page_bytes);
             noc_async_read(noc_address(page(box.plane, box.top, box.left), 0), landing, page_bytes);
             if (!is_native(tile)) widen_bf16(tile);
+            return;
+        }
+        if (is_native(tile) && is_tile_row(box) && (offset_of(box.top, box.left) - tile.at(row, 0)) % DRAM_ALIGNMENT == 0 &&
+            half_row_bytes % DRAM_ALIGNMENT == 0) {
+            const uint64_t source = noc_address(page(box.plane, box.top, box.left), offset_of(box.top, box.left));
+            noc_async_read(source, tile.at(row, 0), half_row_bytes);
+            noc_async_read(source + to_second_half(), tile.at(row, 16), half_row_bytes);
             return;
         }
         each_run(row, box, [&](const Run& run) {
@@ -163,6 +171,12 @@ public:
             noc_async_write(tile.address, noc_address(page(box.plane, box.top, box.left), 0), page_bytes);
             return;
         }
+        if (is_native(tile) && is_tile_row(box)) {
+            const uint64_t target = noc_address(page(box.plane, box.top, box.left), offset_of(box.top, box.left));
+            noc_async_write(tile.at(row, 0), target, half_row_bytes);
+            noc_async_write(tile.at(row, 16), target + to_second_half(), half_row_bytes);
+            return;
+        }
         each_run(row, box, [&](const Run& run) {
             const uint32_t local = tile.at(run.row, run.column);
             if (!run.is_inside) return;
@@ -182,19 +196,19 @@ public:
     __attribute__((noinline)) uint32_t get(uint32_t plane, uint32_t row, uint32_t column, uint32_t fill) {
         if (!contains(plane, row, column)) return fill;
         settle();
-        return decode(format, load_bits(cached(page(plane, row, column), in_tile(row, column) << log2_size), log2_size));
+        return decode(format, load_bits(cached(page(plane, row, column), offset_of(row, column)), log2_size));
     }
 
     __attribute__((noinline)) void put(uint32_t plane, uint32_t row, uint32_t column, uint32_t bits) {
         if (!contains(plane, row, column)) return;
         is_stale_ = true;
-        const uint32_t offset = in_tile(row, column) << log2_size, staged = stage(offset, 1 << log2_size);
+        const uint32_t offset = offset_of(row, column), staged = stage(offset, 1 << log2_size);
         store_bits(staged, log2_size, encode(format, bits));
         noc_async_write(staged, noc_address(page(plane, row, column), offset), 1 << log2_size);
     }
 
 private:
-    static constexpr uint32_t log2_size = log2_bytes(format), page_bytes = 1024 << log2_size;
+    static constexpr uint32_t log2_size = log2_bytes(format), page_bytes = 1024 << log2_size, half_row_bytes = 16 << log2_size;
 
     // Whether the tile has the same bits as a page.
     static bool is_native(Tile tile) { return format < Format::bf16 || (format == Format::bf16 && tile.log2_size == 1); }
@@ -213,17 +227,29 @@ private:
     }
 
     bool is_page(const Box& box) const {
-        return format <= Format::bf16 && (box.top | box.left) % 32 == 0 && contains(box.plane, box.top, box.left) &&
+        return format <= Format::bf16 && is_tiled_ && (box.top | box.left) % 32 == 0 && contains(box.plane, box.top, box.left) &&
                contains(box.plane, uint32_t(box.top) + box.rows - 1, uint32_t(box.left) + box.columns - 1);
     }
 
+    // One aligned row of 32, as a gather or a densely packed line moves many of.
+    bool is_tile_row(const Box& box) const {
+        return box.rows == 1 && box.columns == 32 && box.left % 32 == 0 && contains(box.plane, box.top, uint32_t(box.left) + 31);
+    }
+
+    uint32_t to_second_half() const { return is_tiled_ ? 256 << log2_size : half_row_bytes; }
+
     uint32_t page(uint32_t plane, uint32_t row, uint32_t column) const {
+        if (!is_tiled_) return plane * rows_ + row;
         return (plane * ((rows_ + 31) / 32) + row / 32) * ((columns_ + 31) / 32) + column / 32;
     }
 
+    uint32_t offset_of(uint32_t row, uint32_t column) const { return (is_tiled_ ? in_tile(row, column) : column) << log2_size; }
+
+    uint32_t page_size() const { return is_tiled_ ? page_bytes : columns_ << log2_size; }
+
     __attribute__((noinline)) void locate(uint32_t page) {
         located_page_ = page;
-        located_at_ = InterleavedAddrGen<true>{address_, page_bytes}.get_noc_addr(page);
+        located_at_ = InterleavedAddrGen<true>{address_, page_size()}.get_noc_addr(page);
     }
 
     uint64_t noc_address(uint32_t page, uint32_t offset) {
@@ -244,8 +270,8 @@ private:
             width = reach(box.columns - x, x, column, columns_);
             for (int32_t y = 0, height; y < box.rows; y += height) {
                 const uint32_t row = uint32_t(box.top) + y;
-                height = width == 16 ? reach(box.rows - y, first_row + y, row, rows_) : 1;
-                visit(Run{first_row + y, uint32_t(x), page(box.plane, row, column), in_tile(row, column) << log2_size,
+                height = is_tiled_ && width == 16 ? reach(box.rows - y, first_row + y, row, rows_) : 1;
+                visit(Run{first_row + y, uint32_t(x), page(box.plane, row, column), offset_of(row, column),
                           uint32_t(width * height), contains(box.plane, row, column)});
             }
         }
@@ -261,7 +287,7 @@ private:
 
     // The address in L1 of a copy of this byte, and of the rest of its face's row.
     __attribute__((noinline)) uint32_t cached(uint32_t page, uint32_t offset) {
-        const uint32_t line = page * (page_bytes / line_bytes) + offset / line_bytes;
+        const uint32_t line = page * ((page_size() + line_bytes - 1) / line_bytes) + offset / line_bytes;
         const uint32_t slot = (line ^ (line >> 1 & 4)) & 7;  // the faces of a column do not collide
         const uint32_t tag = scratch_ + tags_at + 4 * slot, copy = scratch_ + slot * line_bytes;
         if (load_bits(tag, 2) != line) {
@@ -284,6 +310,7 @@ private:
     }
 
     const uint32_t address_, planes_, rows_, columns_, scratch_;
+    const bool is_tiled_;
     uint32_t located_page_ = ~0u;
     uint64_t located_at_ = 0;
     uint16_t staged_ = stage_at;

@@ -60,20 +60,22 @@ inline Fill random(Format format, uint32_t seed) {
 // An operand in DRAM.
 class Operand {
 public:
-    Operand(tt::tt_metal::IDevice* device, Format format, size_t planes, size_t rows, size_t columns, const Fill& fill) :
-        format_(format), planes_(planes), rows_(rows), columns_(columns), size_(1u << log2_bytes(format)) {
-        const size_t pages = std::max<size_t>(1, planes * ((rows + 31) / 32) * ((columns + 31) / 32));
-        std::vector<uint8_t> bytes(pages * 1024 * size_);
+    Operand(tt::tt_metal::IDevice* device, Format format, size_t planes, size_t rows, size_t columns, bool is_tiled,
+            const Fill& fill) :
+        format_(format), planes_(planes), rows_(rows), columns_(columns), size_(1u << log2_bytes(format)), is_tiled_(is_tiled) {
+        const size_t pages = planes * (is_tiled ? ((rows + 31) / 32) * ((columns + 31) / 32) : rows);
+        std::vector<uint8_t> bytes(std::max<size_t>(1, pages) * page_bytes());
         for (size_t i = 0; i < count(); ++i) {
             const uint32_t bits = fill(i);
             std::memcpy(&bytes[offset(i)], &bits, size_);
         }
         buffer_ = tt::tt_metal::CreateBuffer(
-            tt::tt_metal::InterleavedBufferConfig{device, bytes.size(), 1024 * size_, tt::tt_metal::BufferType::DRAM});
+            tt::tt_metal::InterleavedBufferConfig{device, bytes.size(), page_bytes(), tt::tt_metal::BufferType::DRAM});
         tt::tt_metal::detail::WriteToBuffer(*buffer_, tt::stl::Span<const uint8_t>(bytes.data(), bytes.size()));
     }
 
-    uint32_t address() const { return buffer_->address(); }
+    // As the kernels take it: the lowest bit says that a page is a row.
+    uint32_t address() const { return buffer_->address() | !is_tiled_; }
 
     // `golden` has the word of every `stride`-th element. A float may be off by `tolerance` times the sum of its
     // size and the mean size.
@@ -104,7 +106,10 @@ public:
 private:
     size_t count() const { return planes_ * rows_ * columns_; }
 
+    size_t page_bytes() const { return is_tiled_ ? 1024 * size_ : std::max<size_t>(32, (columns_ * size_ + 31) / 32 * 32); }
+
     size_t offset(size_t i) const {
+        if (!is_tiled_) return i / columns_ * page_bytes() + i % columns_ * size_;
         const size_t column = i % columns_, row = i / columns_ % rows_, plane = i / columns_ / rows_;
         const size_t page = (plane * ((rows_ + 31) / 32) + row / 32) * ((columns_ + 31) / 32) + column / 32;
         return (page * 1024 + in_tile(row, column)) * size_;
@@ -112,6 +117,7 @@ private:
 
     Format format_;
     size_t planes_, rows_, columns_, size_;
+    bool is_tiled_;
     std::shared_ptr<tt::tt_metal::Buffer> buffer_;
 };
 

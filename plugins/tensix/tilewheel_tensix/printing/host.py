@@ -13,10 +13,10 @@ from tilewheel.ir import Array, Mode
 
 from tilewheel_tensix.chips import SpatialLowerError
 from tilewheel_tensix.fills import Constant, External, Ramp, Random, Reproducible, Zeros, generate
-from tilewheel_tensix.printing.expressions import c_format
+from tilewheel_tensix.printing.expressions import c_format, literal
 from tilewheel_tensix.printing.kernels import indented
 from tilewheel_tensix.scalars import to_word
-from tilewheel_tensix.spatial import Matmul, Operand, SpatialProgram, walk
+from tilewheel_tensix.spatial import Matmul, Operand, SpatialProgram, is_tiled, walk
 
 MATRIX_TOLERANCE = 2.0**-7
 """For a result that has been through the matrix engine, as docs/tensix.md derives."""
@@ -107,7 +107,8 @@ def _fill(operand: Operand, fill: Reproducible) -> str:
 def _run(program: SpatialProgram, fills: Mapping[str, Reproducible], written: list[Operand]) -> Iterator[str]:
     for each in program.operands:
         shape, fill = ", ".join(map(str, each.planes)), _fill(each, fills[each.name])
-        yield f"const tw::Operand {each.identifier}(device, {c_format(each.dtype)}, {shape}, {fill});"
+        tiled = literal(is_tiled(each.dtype, each.shape), ir.boolean)
+        yield f"const tw::Operand {each.identifier}(device, {c_format(each.dtype)}, {shape}, {tiled}, {fill});"
     yield ""
     yield "Program program = CreateProgram();"
     yield f"const CoreRange cores(CoreCoord(0, 0), CoreCoord({program.columns - 1}, {program.rows - 1}));"

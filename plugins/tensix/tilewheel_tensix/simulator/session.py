@@ -18,7 +18,7 @@ from tilewheel.ir import Array, Mode, Number, Program
 
 from tilewheel_tensix.chips import TILE, tiles_in
 from tilewheel_tensix.simulator.install import GUEST, SIMULATOR
-from tilewheel_tensix.spatial import as_planes
+from tilewheel_tensix.spatial import as_planes, is_tiled
 
 _DEFAULT_TIMEOUT = "600"
 
@@ -94,12 +94,13 @@ class Session(vendor.Session):
         self, program: Program, artifact: LaunchedArtifact, operands: Mapping[str, Array], scalars: Mapping[str, Number]
     ) -> None:
         """Runs the artifact's own launcher, and copies the written operands back."""
-        tiled = {name: _padded(array) for name, array in operands.items()}
+        has_tiles = {each.name: is_tiled(each.dtype, operands[each.name].shape) for each in program.operands}
+        padded = {name: _padded(operands[name], has_tiles[name]) for name in has_tiles}
         written = [each.name for each in program.operands if each.mode is not Mode.IN]
         job = {
             "launcher": artifact.launcher,
             "files": dict(artifact.files),
-            "operands": {name: (array.tobytes(), array.shape, array.itemsize) for name, array in tiled.items()},
+            "operands": {name: (x.tobytes(), x.shape, x.itemsize, has_tiles[name]) for name, x in padded.items()},
             "written": written,
             "scalars": dict(scalars),
         }
@@ -112,7 +113,7 @@ class Session(vendor.Session):
                 "use smaller shapes, or raise TILEWHEEL_TENSIX_TIMEOUT"
             ) from None
         for name in written:
-            result = np.frombuffer(results[name], tiled[name].dtype).reshape(tiled[name].shape)
+            result = np.frombuffer(results[name], padded[name].dtype).reshape(padded[name].shape)
             operands[name][...] = _cells(result, operands[name].shape).reshape(operands[name].shape)
 
 
@@ -120,10 +121,10 @@ def _cells(planes: Array, shape: tuple[int, ...]) -> Array:
     return planes[tuple(map(slice, as_planes(shape)))]
 
 
-def _padded(array: Array) -> Array:
-    """Planes of whole tiles. Nothing may rely on the padding, so it has every bit set: NaN, or −1."""
+def _padded(array: Array, has_tiles: bool) -> Array:
+    """Planes of whole tiles, or rows. Nothing may rely on the padding, so it has every bit set: NaN, or −1."""
     count, rows, columns = as_planes(array.shape)
-    shape = (max(1, count), tiles_in(rows) * TILE, tiles_in(columns) * TILE)
+    shape = (max(1, count), tiles_in(rows) * TILE if has_tiles else max(1, rows), tiles_in(columns) * TILE)
     planes = np.full(shape, -1, f"i{array.itemsize}").view(array.dtype)
     cells = _cells(planes, array.shape)
     cells[...] = array.reshape(cells.shape)

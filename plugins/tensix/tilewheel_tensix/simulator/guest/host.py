@@ -47,9 +47,10 @@ def with_semaphores(device: Any, files: dict[str, bytes]) -> tuple[dict[str, byt
     return files | {"reader.cpp": definition.encode() + files["reader.cpp"]}, tensor
 
 
-def upload(device: Any, data: bytes, shape: tuple[int, ...], size: int) -> Any:
+def upload(device: Any, data: bytes, shape: tuple[int, ...], size: int, has_tiles: bool) -> Any:
     element, dtype = CONTAINERS[size]
-    return ttnn.Tensor(np.frombuffer(data, element).reshape(shape).copy(), dtype).to(ttnn.TILE_LAYOUT).to(device)
+    tensor = ttnn.Tensor(np.frombuffer(data, element).reshape(shape).copy(), dtype)
+    return (tensor.to(ttnn.TILE_LAYOUT) if has_tiles else tensor).to(device)
 
 
 def run(device: Any, launcher: str, files: dict[str, bytes], operands: Any, written: list[str], scalars: Any) -> Any:
