@@ -11,6 +11,7 @@ import tilewheel_tensix as tensix
 from tilewheel import ir
 from tilewheel.frontend import trace
 from tilewheel.testing import CASES, GRADIENT_CASES, Data, cases, check, check_gradients, example_cases
+from tilewheel_tensix.lowering.arithmetic import STREAM_PAGES
 from tilewheel_tensix.printing.host import MATRIX_TOLERANCE
 from tilewheel_tensix.spatial import Matmul, Multicast, Poke, Put, walk
 from tilewheel_tensix.vector import operations
@@ -161,6 +162,18 @@ def test_no_mover_transposes_or_sums_by_elements(name, lowered):
     kernel = UNUSUAL[name]
     extents = {str(extent): 70 for each in kernel.signature.parameters for extent in each.shape}
     assert not has(lowered(kernel, **extents), Poke | Put)
+
+
+@pytest.mark.parametrize(("length", "rows"), [(0, None), (64, None), (65, 3), (1000, 16), (4099, 32)])
+def test_long_lines_fill_the_rows_of_tiles(length, rows, on_numpy):
+    (case,) = cases(UNUSUAL["long_lines"], "", None, case=lambda d: (d.floats(length), d.floats(length, dtype=tw.bf16)))
+    program = check_on_numpy(case, on_numpy, cores=[2, 1])
+    assert (program and program.tile_sizes.get("n_row")) == rows
+
+
+def test_a_whole_line_of_1024_is_one_tile(lowered):
+    program = lowered(UNUSUAL["whole_lines"], N=1024)
+    assert max(buffer.pages for buffer in program.buffers) <= STREAM_PAGES
 
 
 @tw.kernel

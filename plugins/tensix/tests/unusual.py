@@ -223,6 +223,51 @@ def alternate_sums(x: f32[N], out: Accumulate[f32[2]]):
         out[n % 2] += x[n]
 
 
+@kernel
+def eight_bit_floats(x: tw.f8e4m3[B, M, N], out: Out[tw.f8e4m3[B, M, N]]):
+    """They lie in rows, not in tiles."""
+    for b, m, n in grid(range(B), tiles(M), tiles(N)):
+        out[b, m, n] = x[b, m, n] * 2 + x[0, 1, 2]
+
+
+@kernel
+def long_lines(x: f32[N], y: bf16[N], out: Out[f32[N]], narrow: Out[bf16[N]]):
+    for n in grid(tiles(N)):
+        out[n] = x[n] * y[n] + padded(x, 5)[n + 1] + n
+        narrow[n] = y[n] * x[0]
+
+
+@kernel
+def line_totals(x: f32[N], total: tw.Exclusive[f32[()]], below: tw.Exclusive[i32[()]]):
+    for n in grid(tiles(N)):
+        total[()] += tw.exp(x[n]).sum()
+        below[()] += (x[n] < 1).sum()
+
+
+@kernel
+def whole_lines(x: f32[N], rounds: i32, out: Out[f32[N]], peak: Out[i32[()]]):
+    """A whole axis, in a carry, a merge and a reduction."""
+    line = x[:]
+    for step in range(rounds):
+        if step % 2:
+            line = line * 0.5 + x[:]
+    out[:] = line
+    peak[()] = (-abs(x[:])).argmax(N)
+
+
+@kernel
+def inner_lines(x: i32[B, N], out: Out[i32[B, N]], short: Out[i32[N]]):
+    """The first loop ends with its operand, and the second inside it."""
+    for b in grid(range(B)):
+        for n in tiles(3, N, size=64):
+            out[b, n] = x[b, n - 3] + n.start * n.stop
+        out[b, tw.indices(3)] = 0
+        if b == 0:
+            short[:] = 7
+            for k in tiles(N - 9):
+                short[k] = k
+
+
 def any_bits(m, n):
     return lambda d: (d.integers(m, n), d.integers(n, m), d.integers(m))
 
@@ -253,6 +298,11 @@ ON_SIMULATOR = [
     unusual(every_function, special_pairs, ulps=4),
 ]
 ON_SIMULATOR_IN_FULL = [
+    unusual(line_totals, lambda d: (d.floats(1100),)),
+    unusual(whole_lines, lambda d: (d.floats(150), 4)),
+    unusual(inner_lines, lambda d: (d.integers(2, 140),)),
+    unusual(alternate_sums, lambda d: (d.floats(600),)),
+    unusual(eight_bit_floats, lambda d: (d.floats(2, 2, 35, dtype=tw.f8e4m3),)),
     unusual(transposes, any_bits(30, 35)),
     unusual(transposed_left, sides(40, 24, 20, bf16)),
     unusual(exact_transposed_left, sides(35, 7, 3, f32)),

@@ -12,6 +12,7 @@ from tilewheel.ir import Builder, Const, Dot, Map, Node, Program, Reduce, Value,
 
 from tilewheel_tensix.chips import TILE, Settings, SpatialTarget
 from tilewheel_tensix.lowering.adds import expand_adds, loop_over_shared_cells
+from tilewheel_tensix.lowering.dense import pack_densely
 
 _EXPONENT = 0x7F80_0000
 _LARGEST_INVERTIBLE = 2.0**126
@@ -29,6 +30,7 @@ def prepare(program: Program, target: SpatialTarget, settings: Settings) -> Prog
         functools.partial(passes.compensate_carries, tile=TILE),
         loop_over_shared_cells,
         expand_adds,
+        functools.partial(pack_densely, settings=settings),
         share_reciprocals,
         put_constants_last,
     )
