@@ -32,17 +32,22 @@ def _is_wide(value: Value) -> bool:
 
 
 def split_wide_integers(program: Program) -> Program:
-    """Sums, extents and indices that need 64 bits. Given any other use of them, it changes nothing."""
+    """Sums, extents, indices and shared memory that need 64 bits. Given any other use of them, it changes nothing.
+
+    A scalar argument stays as it is, and the prelude takes it apart.
+    """
     if not any(map(_is_wide, ir.nodes_of(program, Value))):
         return program
-    if any(each.dtype.bits == 64 for each in program.operands) or any(map(_is_wide, program.scalars)):
+    if any(each.dtype.bits == 64 for each in program.operands):
         return program
+    splitter = _Splitter(program)
     try:
-        *prelude, grid = _Splitter(program).block((*program.prelude, program.grid))[0]
+        *prelude, grid = splitter.block((*program.prelude, program.grid))[0]
     except _Unsupported:
         return program
     assert isinstance(grid, ir.Grid)
-    return simplify(replace(program, prelude=tuple(prelude), grid=grid))
+    shared = tuple(half for memory in program.shared for half in splitter.halves.get(memory, [memory]))
+    return simplify(replace(program, shared=shared, prelude=(*splitter.new.nodes, *prelude), grid=grid))
 
 
 class _Arithmetic:
@@ -131,8 +136,13 @@ class _Splitter:
         self.levels = ir.tile_levels(program)
         extents = [ir.constant(extent) for memory in program.operands for extent in memory.extents]
         self.longest = max((ir.MAX_EXTENT if size is None else size for size in extents), default=1)
-        self.pairs: dict[Value, _Pair] = {}
+        self.pairs: dict[Value, _Pair] = {x: self.do.pair(x >> 32, x) for x in program.scalars if _is_wide(x)}
         self.now: dict[Value, Value] = {}
+        self.halves: dict[ir.Memory, list[ir.Shared]] = {
+            memory: [replace(memory, name=f"{memory.name}_{half}", dtype=u32) for half in ("high", "low")]
+            for memory in program.shared
+            if memory.dtype.is_integer and memory.dtype.bits == 64
+        }
 
     def block(self, block: Block, ends: Iterable[Value] = ()) -> tuple[Block, list[Value]]:
         """Also gives the parts of `ends` at the end of the block."""
@@ -177,6 +187,8 @@ class _Splitter:
                 otherwise, seconds = self.block(node.otherwise, [merge.otherwise for merge in merges])
                 merged = tuple(map(ir.Merge, self.variables(merge.result for merge in merges), firsts, seconds))
                 self.new.emit(ir.If(self.parts([condition])[0], then, otherwise, merged, location=node.location))
+            case ir.Load() | ir.Store() if node.memory in self.halves:
+                self.access_halves(node)
             case ir.Load() | ir.Store():
                 self.keep(node, {index: self.index(self.pairs[index]) for index in node.indices if _is_wide(index)})
             case Value() if any(map(_is_wide, (node, *ir.inputs(node)))):
@@ -189,6 +201,19 @@ class _Splitter:
                 raise _Unsupported
             case _:
                 self.keep(node, {})
+
+    def access_halves(self, node: ir.Load | ir.Store) -> None:
+        new, halves = self.new, self.halves[node.memory]
+        indices = [
+            new.broadcast(self.index(self.pairs[x]), x.axes) if _is_wide(x) else self.now.get(x, x)
+            for x in node.indices
+        ]
+        if isinstance(node, ir.Store):
+            for memory, half in zip(halves, self.parts([node.value]), strict=True):
+                new.store(memory, indices, half, node.padded)
+        else:
+            fills = self.parts([node.fill]) if node.fill else [None, None]
+            self.pairs[node] = _Pair(*(new.load(x, *indices, fill=y) for x, y in zip(halves, fills, strict=True)))
 
     def keep(self, node: Node, indices: dict[Value, Value]) -> None:
         inputs = {value: self.now[value] for value in ir.inputs(node) if value in self.now}

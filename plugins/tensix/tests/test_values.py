@@ -21,10 +21,11 @@ UNUSUAL = runpy.run_path(str(HERE / "unusual.py"))
 EXAMPLES = example_cases(HERE.parents[2] / "examples/kernels/src/tilewheel_examples/kernels.py")
 REFUSALS = (
     "cannot print",
-    *(f"has no {what}" for what in ("threads", "shared memory", "atomics", "f64", "i64", "u64")),
+    *(f"has no {what}" for what in ("threads", "atomics", "f64", "i64", "u64")),
 )
-TOO_MUCH_CODE = ("fourier_8-ragged", "substitute-ragged")
+TOO_LARGE = {"fourier_8-ragged": "bytes for code", "fourier_64-ragged": "bytes for code", "row_scans-long": "KiB of L1"}
 SLOW = ("-long", "-bf16", "-f16", "product_int8", "product_scaled", "window_attention", "conv2d-strided")
+SLOW += ("sort_f32_N-ragged", "sort_f16_70", "sort_i8_40", "row_scans-ragged", "variances-ragged", "draws")
 
 
 def has(program, kind):
@@ -51,7 +52,7 @@ def test_a_conformance_case_is_right_or_beyond_the_chip(case, on_numpy):
     try:
         check_on_numpy(case, on_numpy)
     except tensix.SpatialLowerError as error:
-        reasons = ["bytes for code"] if case.name in TOO_MUCH_CODE else REFUSALS
+        reasons = [TOO_LARGE[case.name]] if case.name in TOO_LARGE else REFUSALS
         assert any(reason in error.message for reason in reasons), error
         assert error.location.text.strip()
 

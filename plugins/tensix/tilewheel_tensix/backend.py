@@ -108,7 +108,7 @@ class TensixBackend:
             "operands": [each.name for each in program.source.operands],
             "temporaries": [each.planes for each in program.temporaries],
             "written": [each.name for each in program.source.operands if each.mode is not Mode.IN],
-            "scalars": {each.name: each.dtype.kind for each in program.scalars},
+            "scalars": {each.name: each.dtype.name for each in program.scalars},
             "buffer_indices": self._target.circular_buffers,
             "buffers": [
                 {"dtype": each.dtype.name, **{name: getattr(each, name) for name in fields}}

@@ -90,7 +90,7 @@ def load(files: Mapping[str, bytes]) -> Callable[[Mapping[str, Any], Mapping[str
             clear(every[-1])
         # The kernels find the layout in the lowest bit of an address.
         arguments = [tensor.buffer_address() | _is_in_rows(tensor) if all(tensor.shape) else 0 for tensor in every]
-        arguments += [_word(scalars[name], dtype) for name, dtype in plan["scalars"].items()]
+        arguments += [word for name, dtype in plan["scalars"].items() for word in _words(scalars[name], dtype)]
         _run(plan, sources, device, every, arguments)
         for (name, tensor), copy in zip(tensors.items(), every, strict=False):
             if name in plan["written"] and copy is not tensor:
@@ -108,8 +108,9 @@ def _with_headers(files: Mapping[str, bytes], name: str) -> str:
     return re.sub(r'#include "(tilewheel_\w+\.h)"', lambda found: _with_headers(files, found[1]), files[name].decode())
 
 
-def _word(value: float, dtype: str) -> int:
-    return int.from_bytes(struct.pack("<f", value), "little") if dtype == "float" else int(value) % 2**32
+def _words(value: float, dtype: str) -> list[int]:
+    bits = int.from_bytes(struct.pack("<f", value), "little") if dtype == "f32" else int(value)
+    return [bits % 2**32, (bits >> 32) % 2**32] if dtype in ("i64", "u64") else [bits % 2**32]
 
 
 def _device(plan: Mapping[str, Any], tensors: Mapping[str, Any]) -> Any:

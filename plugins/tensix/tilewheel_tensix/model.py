@@ -107,8 +107,9 @@ class _Core:
         memory: Mapping[str, Array],
         cores: Mapping[tuple[int, int], _Core],
     ) -> None:
-        self.place, self.memory, self.cores = place, memory, cores
-        self.operands: dict[str, Operand] = {each.identifier: each for each in program.operands}
+        self.place, self.cores = place, cores
+        self.memory = {**memory, **{each.identifier: _unwritten(each) for each in program.shared}}
+        self.operands: dict[str, Operand] = {each.identifier: each for each in (*program.operands, *program.shared)}
         rings = {buffer.index: _Ring(buffer) for buffer in program.buffers}
         self.rings = {buffer.name: rings[buffer.index] for buffer in program.buffers}
         self.destination = np.zeros((program.target.destination_tiles * TILE_ADDRESSES, _FACE), np.uint32)
@@ -119,6 +120,10 @@ class _Core:
         """A view as (row of faces, row, column of faces, column)."""
         faces: Array = self.destination.reshape(-1, 2, 2, _FACE, _FACE)[index]
         return faces.transpose(0, 2, 1, 3)
+
+
+def _unwritten(memory: Operand) -> Array:
+    return np.full(memory.planes, -1, f"i{memory.dtype.bytes}").view(memory.dtype.numpy)
 
 
 def _words(values: Array, dtype: DType) -> Array:

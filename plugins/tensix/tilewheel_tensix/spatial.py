@@ -25,6 +25,7 @@ Direction = Literal["rows", "columns"]
 CORE_X, CORE_Y = name("core_x"), name("core_y")
 NOC_ARGUMENTS = ("own_x", "own_y", "first_x", "first_y", "second_x", "second_y", "last_x", "last_y")
 """Where this core, the first, the one diagonally next to it and the last are on the NoC."""
+SHARED_BUFFER = "shared_memory"
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,11 @@ class Scalar:
     dtype: DType
     value: Number | None = None
     """What the standalone host program passes."""
+
+    @property
+    def words(self) -> int:
+        """Of runtime arguments, the low one first."""
+        return 2 if self.dtype.bits > 32 else 1
 
 
 @dataclass(frozen=True)
@@ -341,6 +347,8 @@ class SpatialProgram:
     reader: Body = field(repr=False)
     compute: Body = field(repr=False)
     writer: Body = field(repr=False)
+    shared: tuple[Operand, ...] = ()
+    """Memory of an instance, which only the writer uses. It lies in `SHARED_BUFFER`, a word to an element."""
 
     @property
     def kernels(self) -> dict[Role, Body]:
@@ -363,7 +371,7 @@ class SpatialProgram:
     @property
     def runtime_arguments(self) -> int:
         """The core's x and y, the operands' addresses, the scalars, and for multicast `NOC_ARGUMENTS`."""
-        return 2 + len(self.operands) + len(self.scalars) + len(NOC_ARGUMENTS) * bool(self.semaphores)
+        return 2 + len(self.operands) + sum(x.words for x in self.scalars) + len(NOC_ARGUMENTS) * bool(self.semaphores)
 
     def fault(self, message: str, location: Location | None = None) -> SpatialLowerError:
         """The error for a rule that it breaks."""

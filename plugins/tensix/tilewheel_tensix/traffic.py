@@ -27,7 +27,7 @@ def dram_bytes(program: SpatialProgram) -> int:
         for statement in body:
             if isinstance(statement, spatial.Let | spatial.Assign) and statement.name in matters:
                 scope.names[statement.name] = scope.value(statement.value)
-            elif isinstance(statement, spatial.Read | spatial.Write):
+            elif isinstance(statement, spatial.Read | spatial.Write) and statement.box.operand in operands:
                 rows, columns = (max(0, scope.value(each)) for each in (statement.box.rows, statement.box.columns))
                 total += rows * columns * operands[statement.box.operand].dtype.bytes
             elif isinstance(statement, spatial.For) and statement.counter not in matters and not has_carries:

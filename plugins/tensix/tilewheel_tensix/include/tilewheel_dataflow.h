@@ -317,6 +317,43 @@ private:
     bool is_stale_ = true;
 };
 
+// An instance's shared memory: rows of words in this core's L1, with the interface of a Tensor.
+struct Shared {
+    uint32_t address, planes, rows, columns;
+
+    __attribute__((noinline)) uint32_t get(uint32_t plane, uint32_t row, uint32_t column, uint32_t fill) const {
+        return contains(plane, row, column) ? load_bits(at(plane, row, column), 2) : fill;
+    }
+
+    __attribute__((noinline)) void put(uint32_t plane, uint32_t row, uint32_t column, uint32_t bits) const {
+        if (contains(plane, row, column)) store_bits(at(plane, row, column), 2, bits);
+    }
+
+    __attribute__((noinline)) void read(Tile tile, uint32_t row, const Box& box, uint32_t fill) const {
+        for (int32_t y = 0; y < box.rows; ++y) {
+            for (int32_t x = 0; x < box.columns; ++x) {
+                tile.set(row + y, x, get(box.plane, uint32_t(box.top) + y, uint32_t(box.left) + x, fill));
+            }
+        }
+    }
+
+    __attribute__((noinline)) void write(Tile tile, uint32_t row, const Box& box) const {
+        for (int32_t y = 0; y < box.rows; ++y) {
+            for (int32_t x = 0; x < box.columns; ++x) {
+                put(box.plane, uint32_t(box.top) + y, uint32_t(box.left) + x, tile.get(row + y, x));
+            }
+        }
+    }
+
+    bool contains(uint32_t plane, uint32_t row, uint32_t column) const {
+        return plane < planes && row < rows && column < columns;
+    }
+
+    uint32_t at(uint32_t plane, uint32_t row, uint32_t column) const {
+        return address + 4 * ((plane * rows + row) * columns + column);
+    }
+};
+
 template <class T>
 inline void send(uint32_t buffer, T value) {
     *reinterpret_cast<volatile T*>(get_write_ptr(buffer)) = value;

@@ -21,6 +21,7 @@ from tilewheel_tensix.lowering.prepare import prepare
 from tilewheel_tensix.lowering.split import split
 from tilewheel_tensix.spatial import SpatialProgram
 from tilewheel_tensix.verifier import verify
+from tilewheel_tensix.verifier.limits import code_bytes
 
 
 def lower_to_spatial(
@@ -52,7 +53,10 @@ def lower_to_spatial(
             raise ConfigError(f"{fill!r}, given for `{name}`, is no fill", hint="pass one such as Zeros() or Random(1)")
     prepared = prepare(program, target, settings)
     for plan in plans(prepared, target, settings):
-        spatial = _place(prepared, target, replace(plan, narrows_tiles=not settings.exact_nans))
+        tried = replace(plan, narrows_tiles=not settings.exact_nans)
+        spatial = _place(prepared, target, tried)
+        if code_bytes(spatial) > target.code_bytes:
+            spatial = min(spatial, _place(prepared, target, replace(tried, saves_code=True)), key=code_bytes)
         if spatial.l1_bytes <= target.buffer_bytes:
             break
     modes = {each.name: each.mode for each in program.operands}
@@ -79,11 +83,12 @@ def _place(program: Program, target: SpatialTarget, plan: Plan) -> SpatialProgra
         rows=plan.rows,
         busy_cores=plan.busy_cores,
         tile_sizes={axis.name: size for axis, size in plan.sizes.items()},
-        operands=(*draft.operands.values(), *draft.lost.values()),
+        operands=(*(draft.operands[each] for each in program.operands), *draft.lost.values()),
         scalars=tuple(draft.arguments),
         buffers=buffers,
         semaphores=2 * len(set(plan.shared.values())),
         reader=kernels["reader"],
         compute=kernels["compute"],
         writer=kernels["writer"],
+        shared=draft.shared,
     )

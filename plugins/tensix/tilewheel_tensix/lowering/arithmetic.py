@@ -32,7 +32,7 @@ from tilewheel_tensix.spatial import (
     Wait,
 )
 from tilewheel_tensix.vector import shuffles, tiles
-from tilewheel_tensix.vector.operations import Spelling, combiner, spelling
+from tilewheel_tensix.vector.operations import Spelling, combiner
 
 STREAM_PAGES = 4
 
@@ -68,7 +68,7 @@ def make(draft: Draft, value: Value, layout: Layout, use: Use) -> tuple[str, lis
 def _needs_writer(draft: Draft, value: Value, is_native: bool) -> bool:
     if value in draft.scalars or isinstance(value, Const | Index):
         return False
-    return spelling(value) is None if isinstance(value, Map) else not is_native
+    return draft.is_by_elements(value) if isinstance(value, Map) else not is_native
 
 
 def _source(draft: Draft, value: Value, layout: Layout) -> Layout | None:

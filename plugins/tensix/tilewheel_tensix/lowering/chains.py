@@ -23,7 +23,7 @@ def choose_inlined(draft: Draft, program: Program, scalars: Container[Value]) ->
     """Keeps a value in L1 where computing it at its uses would repeat work, if it is small enough to keep."""
     users = ir.users(program)
     depth = {node: len(around) for node, around in ir.walk_nested(program)}
-    maps = [node for node in depth if isinstance(node, Map) and node not in scalars and spelling(node)]
+    maps = [node for node in depth if isinstance(node, Map) and node not in scalars and not draft.is_by_elements(node)]
     from_indices: set[Value] = set()
     for node in maps:
         if not node.dtype.is_float and all(

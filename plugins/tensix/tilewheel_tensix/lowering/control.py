@@ -13,7 +13,7 @@ from tilewheel_tensix.chips import SpatialTarget
 from tilewheel_tensix.lowering.arithmetic import STREAM_PAGES, compute_into, evaluate, make
 from tilewheel_tensix.lowering.chains import choose_inlined
 from tilewheel_tensix.lowering.draft import Draft, Held, Item, Nest, Position, Slot, Span, Use, on
-from tilewheel_tensix.lowering.movement import Element, mover, moves_by_rows, write_tile
+from tilewheel_tensix.lowering.movement import Element, mover, moves_by_rows, write_scalar, write_tile
 from tilewheel_tensix.lowering.plan import Level, Plan
 from tilewheel_tensix.lowering.riscv import is_riscv, riscv_scalars
 from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, least, less, name, number
@@ -161,6 +161,8 @@ class _Control:
 
     def _store(self, store: Store) -> list[Item]:
         draft, value = self._draft, store.value
+        if value in draft.scalars and not ir.union_axes(store.indices):
+            return [Note(store.location), *write_scalar(draft, store)]
         buffer = draft.buffer(value, STREAM_PAGES, "compute", Use("writer"), store.memory.name)
         layout = draft.layouts.of_store(store)
         transposes = len(layout.axes) == 2 and not store.memory.mode.adds and not moves_by_rows(store, layout)

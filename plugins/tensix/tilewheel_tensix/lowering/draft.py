@@ -22,6 +22,7 @@ from tilewheel_tensix.lowering.plan import Plan, known_scalars
 from tilewheel_tensix.scalars import ONE, ZERO, Expr, call, least, less, name, number
 from tilewheel_tensix.spatial import Buffer, Cell, For, Let, Note, Operand, Role, Scalar, Statement, When, While
 from tilewheel_tensix.vector.isa import TOP_ROWS, WHOLE_TILE, Sweep, top_left
+from tilewheel_tensix.vector.operations import spelling
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,10 @@ class Draft:
             self.arguments.append(Scalar(each.name, self.names.of(each), passed))
             self.scalars[each] = call("cast", each.dtype, name(self.names.of(each), passed))
         self.operands: dict[ir.Memory, Operand] = {}
-        for memory in program.operands:
+        for memory in (*program.operands, *program.shared):
             shape = tuple(self.scalars[extent].constant for extent in memory.extents)
             self.operands[memory] = Operand(memory.name, self.names.of(memory), memory.dtype, shape, memory.mode)
+        self.shared = tuple(self.operands[memory] for memory in program.shared)
         self.lost: dict[ir.Memory, Operand] = {
             memory: replace(self.operands[memory], name=title, identifier=self.names.fresh(title))
             for memory, title in compensated_by_writer(program).items()
@@ -140,6 +142,14 @@ class Draft:
             len(ir.union_axes(node.indices)) < 2 for node in ir.walk(program) if isinstance(node, ir.Store)
         )
         self.sweep = TOP_ROWS if is_flat else WHOLE_TILE
+
+    def is_by_elements(self, value: Value) -> bool:
+        """Whether it is an elementwise operation that the vector engine does not do."""
+        if not isinstance(value, ir.Map):
+            return False
+        is_integral = not any(each.dtype.is_float for each in (value, *value.args))
+        is_spared = self.plan.saves_code and bool(value.axes) and (is_integral or value.op == "where")
+        return is_spared or spelling(value) is None
 
     def hold(self, value: Value, layout: Layout, use: Use) -> str:
         """The buffer that has the whole of `value` at its front."""

@@ -52,7 +52,8 @@ class Element:
         if value not in self._known:
             is_integral = isinstance(value, Map) and not any(arg.dtype.is_float for arg in value.args)
             is_input = isinstance(value, Load) and mover(value) == "reader"
-            is_direct = is_integral or is_input or isinstance(value, Const | Index)
+            is_choice = self._draft.plan.saves_code and isinstance(value, Map) and value.op == "where"
+            is_direct = is_integral or is_choice or is_input or isinstance(value, Const | Index)
             expr = self.computed(value) if is_direct else self.looked_up(value)
             if expr.args:
                 self.items += on(self._role, Let(identifier := self._draft.names.fresh(value.name or "at"), expr))
@@ -192,21 +193,30 @@ def _finish_tile(draft: Draft, role: Role, at: Position, use: Use, buffer: str, 
 
 
 def write_tile(draft: Draft, store: Store, at: Position, buffer: str) -> list[Item]:
-    dtype, adds = store.memory.dtype, store.memory.mode.adds
-
     def put(here: Element, row: Expr, column: Expr) -> list[Item]:
-        value = peek(Cell(buffer, ZERO, row, column), dtype)
-        if lost := draft.lost.get(store.memory):
-            return _add_exactly(draft, here, store, lost, value)
-        if adds:
-            wide, old = ir.widen(dtype), here.read(store, call("cast", dtype, 0))
-            value = call("cast", dtype, call("add", wide, call("cast", wide, old), call("cast", wide, value)))
-        return on("writer", Put(draft.operands[store.memory].identifier, here.place(store), value))
+        return _put(draft, here, store, peek(Cell(buffer, ZERO, row, column), store.memory.dtype))
 
     def write(_: Element, row: Expr, box: Box) -> list[Item]:
         return on("writer", Write(buffer, ZERO, row, box))
 
-    return _transfer(draft, store, at, "writer", None if adds else write, put)
+    return _transfer(draft, store, at, "writer", None if store.memory.mode.adds else write, put)
+
+
+def write_scalar(draft: Draft, store: Store) -> list[Item]:
+    """One element that the RISC-V cores hold, which needs no tile."""
+    here = Element(draft, "writer", {})
+    moves = _put(draft, here, store, draft.scalars[store.value])
+    return here.items + moves
+
+
+def _put(draft: Draft, here: Element, store: Store, value: Expr) -> list[Item]:
+    dtype = store.memory.dtype
+    if lost := draft.lost.get(store.memory):
+        return _add_exactly(draft, here, store, lost, value)
+    if store.memory.mode.adds:
+        wide, old = ir.widen(dtype), here.read(store, call("cast", dtype, 0))
+        value = call("cast", dtype, call("add", wide, call("cast", wide, old), call("cast", wide, value)))
+    return on("writer", Put(draft.operands[store.memory].identifier, here.place(store), value))
 
 
 def _add_exactly(draft: Draft, here: Element, store: Store, lost: Operand, value: Expr) -> list[Item]:

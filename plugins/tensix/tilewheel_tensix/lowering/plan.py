@@ -41,6 +41,8 @@ class Plan:
     """How many tiles of a load fit in its buffer."""
     narrows_tiles: bool = False
     """Whether tiles of bf16 reach the vector engine and leave it as they are, which makes a NaN an infinity."""
+    saves_code: bool = False
+    """Whether the writer does the integer arithmetic and the choices, in far less code than the vector engine."""
 
 
 def plans(program: Program, target: SpatialTarget, settings: Settings) -> Iterator[Plan]:

@@ -24,7 +24,7 @@ def prepare(program: Program, target: SpatialTarget, settings: Settings) -> Prog
         functools.partial(passes.expand_operations, native=target.native),
         passes.expand_scaled_dots,
         functools.partial(expand_reductions, exact_dots=settings.exact_dots),
-        split_wide_tiles,
+        functools.partial(split_wide_tiles, target=target),
         passes.refine_powers,
         functools.partial(passes.loop_long_sums, longest=passes.PLAIN_ADDS * TILE),
         functools.partial(passes.compensate_carries, tile=TILE),
@@ -44,8 +44,8 @@ def _refuse_the_impossible(program: Program, target: SpatialTarget) -> None:
             program.location,
             f"list the shapes of {program.name} under [tool.tilewheel.shapes], or pass {dim.name}=...",
         )
-    target.require_dtypes([*program.operands, *program.scalars])
-    if cause := analysis.beyond_tiles(program):
+    target.require_dtypes([*program.operands, *(each for each in program.scalars if each.dtype.is_float)])
+    if cause := analysis.beyond_tiles(replace(program, shared=())):
         raise target.refusal(*cause)
     target.require_dtypes(node for node in ir.nodes_of(program, Value) if node.dtype.is_float)
 
@@ -65,11 +65,14 @@ def expand_reductions(program: Program, exact_dots: bool) -> Program:
     return passes.hoist_uniform(ir.rewrite(program, expand))
 
 
-def split_wide_tiles(program: Program) -> Program:
-    """The data-movement cores do 64-bit arithmetic element by element, but no tile holds it."""
+def split_wide_tiles(program: Program, target: SpatialTarget) -> Program:
+    """The data-movement cores do 64-bit arithmetic element by element, but no tile or memory holds it."""
     held = [node.source for node in ir.nodes_of(program, Reduce)] + [*ir.nodes_of(program, ir.Scan)]
     held += [value for node in ir.nodes_of(program, ir.Loop, ir.If) for value in ir.results(node) if value.axes]
-    return passes.split_wide_integers(program) if any(value.dtype.bits > 32 for value in held) else program
+    if any(each.dtype.bits > 32 for each in (*held, *program.shared)):
+        program = passes.split_wide_integers(program)
+    target.require_dtypes(program.shared)
+    return program
 
 
 def share_reciprocals(program: Program) -> Program:

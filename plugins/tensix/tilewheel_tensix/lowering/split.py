@@ -6,6 +6,7 @@ the kernels cannot deadlock; the verifier proves it again from the kernels alone
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from dataclasses import replace
 from tilewheel import ir
 
 from tilewheel_tensix import spatial
+from tilewheel_tensix.chips import TILE
 from tilewheel_tensix.lowering.draft import Draft, Held, Item, Nest, On, Slot
 from tilewheel_tensix.lowering.numbering import number_buffers
 from tilewheel_tensix.scalars import name
@@ -42,8 +44,12 @@ def split(draft: Draft, items: Sequence[Item]) -> tuple[dict[Role, Body], tuple[
     kernels = projection.kernels(items)
     others = list(projection.mailboxes.values())
     for role in ("reader", "writer"):
-        touched = spatial.operands_touched(kernels[role])
+        touched = spatial.operands_touched(kernels[role]) - {each.identifier for each in draft.shared}
         others += [Buffer(f"{role}_scratch", 0, ir.f32, len(touched), role, role, "scratch")] if touched else []
+    if draft.shared:
+        pages = max(1, -(-sum(math.prod(each.shape) for each in draft.shared) // TILE**2))
+        location = next(memory.location for memory in draft.operands if isinstance(memory, ir.Shared))
+        others.append(Buffer(spatial.SHARED_BUFFER, 0, ir.f32, pages, "writer", "writer", "scratch", location))
     in_order = [statement for item in items for statement in _statements(item)]
     return kernels, number_buffers(in_order, draft.buffers, others, draft.target.circular_buffers)
 

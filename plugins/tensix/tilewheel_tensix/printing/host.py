@@ -16,7 +16,7 @@ from tilewheel_tensix.fills import Constant, External, Ramp, Random, Reproducibl
 from tilewheel_tensix.printing.expressions import c_format, literal
 from tilewheel_tensix.printing.kernels import indented
 from tilewheel_tensix.scalars import to_word
-from tilewheel_tensix.spatial import Matmul, Operand, SpatialProgram, is_tiled, walk
+from tilewheel_tensix.spatial import Matmul, Operand, Scalar, SpatialProgram, is_tiled, walk
 
 MATRIX_TOLERANCE = 2.0**-7
 """For a result that has been through the matrix engine, as docs/tensix.md derives."""
@@ -104,6 +104,12 @@ def _fill(operand: Operand, fill: Reproducible) -> str:
             return f"tw::constant({generate(fill, operand.dtype, ()).view(f'u{operand.dtype.bytes}').item():#x})"
 
 
+def _words(scalar: Scalar) -> list[int]:
+    if scalar.words == 1:
+        return [to_word(scalar.value or 0, scalar.dtype)]
+    return [(int(scalar.value or 0) >> shift) % 2**32 for shift in (0, 32)]
+
+
 def _run(program: SpatialProgram, fills: Mapping[str, Reproducible], written: list[Operand]) -> Iterator[str]:
     for each in program.operands:
         shape, fill = ", ".join(map(str, each.planes)), _fill(each, fills[each.name])
@@ -127,7 +133,7 @@ def _run(program: SpatialProgram, fills: Mapping[str, Reproducible], written: li
     yield '    CreateKernel(program, KERNELS "/writer.cpp", cores, WriterDataMovementConfig()),'
     yield "};"
     arguments = ["uint32_t(core.x)", "uint32_t(core.y)", *(f"{each.identifier}.address()" for each in program.operands)]
-    arguments += [f"{to_word(each.value or 0, each.dtype):#x}" for each in program.scalars]
+    arguments += [f"{word:#x}" for each in program.scalars for word in _words(each)]
     yield "for (const CoreCoord& core : cores) {"
     yield f"    std::vector<uint32_t> arguments = {{{', '.join(arguments)}}};"
     if program.semaphores:

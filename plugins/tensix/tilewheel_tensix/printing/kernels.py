@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
-from tilewheel.ir import Location, bf16, source_note
+from tilewheel.ir import Location, bf16, i32, source_note
 
 from tilewheel_tensix import spatial
 from tilewheel_tensix.printing.expressions import Expressions, c_format, c_type
@@ -59,12 +60,19 @@ class _Kernel:
 
     def _arguments(self) -> Iterator[str]:
         used = {name for statement in self.statements for name in spatial.names_read(statement)}
-        arguments = [(0, spatial.CORE_X.leaf, "int32_t"), (1, spatial.CORE_Y.leaf, "int32_t")]
-        for place, scalar in enumerate(self.program.scalars, 2 + len(self.program.operands)):
-            arguments.append((place, scalar.identifier, c_type(scalar.dtype)))
-        for place, name, kind in arguments:
-            if name in used:
-                yield f"const {kind} {name} = tw::from_word<{kind}>(get_arg_val<uint32_t>({place}));"
+        arguments, place = (
+            [(0, spatial.CORE_X.leaf, i32), (1, spatial.CORE_Y.leaf, i32)],
+            2 + len(self.program.operands),
+        )
+        for scalar in self.program.scalars:
+            arguments.append((place, scalar.identifier, scalar.dtype))
+            place += scalar.words
+        for place, name, dtype in arguments:
+            kind, word = c_type(dtype), f"get_arg_val<uint32_t>({place})"
+            if name in used and dtype.bits > 32:
+                yield f"const {kind} {name} = uint64_t(get_arg_val<uint32_t>({place + 1})) << 32 | {word};"
+            elif name in used:
+                yield f"const {kind} {name} = tw::from_word<{kind}>({word});"
 
     def opening(self) -> Iterator[str]:
         raise NotImplementedError
@@ -128,6 +136,12 @@ class _Mover(_Kernel):
             scratch = f"get_write_ptr({self.role}_scratch) + {slot * self.buffers[f'{self.role}_scratch'].page_bytes}"
             arguments = f"get_arg_val<uint32_t>({place}), {', '.join(map(str, operand.planes))}, {scratch}"
             yield f"tw::Tensor<{c_format(operand.dtype)}> {operand.identifier}({arguments});"
+        offset = 0
+        for memory in program.shared:
+            if memory.identifier in touched:
+                address = f"get_write_ptr({spatial.SHARED_BUFFER}) + {offset}"
+                yield f"const tw::Shared {memory.identifier}{{{address}, {', '.join(map(str, memory.planes))}}};"
+            offset += 4 * math.prod(memory.shape)
         directions = {each.along for each in self.statements if isinstance(each, spatial.Multicast)}
         if directions:
             for place, name in enumerate(spatial.NOC_ARGUMENTS, program.runtime_arguments - len(spatial.NOC_ARGUMENTS)):

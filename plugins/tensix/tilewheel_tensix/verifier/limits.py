@@ -16,6 +16,10 @@ from tilewheel_tensix.spatial import (
 _SMALLER = "loop over tiles(...) where the kernel takes `:` or fixes a large size, or split it in two"
 
 
+def code_bytes(program: SpatialProgram) -> int:
+    return sum(_code_bytes(program, role) for role in program.kernels)
+
+
 def _code_bytes(program: SpatialProgram, role: Role) -> int:
     """An estimate of a kernel's size in memory, fitted to what Metalium 0.59 builds."""
     statements = list(spatial.walk(program.kernels[role]))
@@ -44,15 +48,14 @@ def verify_limits(program: SpatialProgram) -> None:
             largest.location or location,
             _SMALLER,
         )
-    code = {role: _code_bytes(program, role) for role in program.kernels}
     for what, needed, limit in (
         ("columns of cores", program.columns, target.columns),
         ("rows of cores", program.rows, target.rows),
         ("circular buffers", 1 + max((each.index for each in program.buffers), default=0), target.circular_buffers),
         ("semaphores", program.semaphores, target.semaphores),
         ("runtime arguments", program.runtime_arguments, target.runtime_arguments),
-        ("bytes for the reader's code", code["reader"], target.reader_code_bytes),
-        ("bytes for code", sum(code.values()), target.code_bytes),
+        ("bytes for the reader's code", _code_bytes(program, "reader"), target.reader_code_bytes),
+        ("bytes for code", code_bytes(program), target.code_bytes),
     ):
         if needed > limit:
             raise target.refusal(f"has {limit} {what}, and this kernel needs {needed}", location, "split it in two")
