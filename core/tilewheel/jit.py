@@ -26,6 +26,7 @@ from tilewheel.compiler import cache
 from tilewheel.compiler.linking import Part, link_library, sequence_addresses
 from tilewheel.compiler.lowering import MAX_VARIANTS, Lowering, checked_options, open_dims, variants_for
 from tilewheel.compiler.pipeline import prepare_and_lower
+from tilewheel.compiler.probe import probe
 from tilewheel.errors import ConfigError, Error, KernelError, LowerError
 from tilewheel.frontend import Constants, KernelSource, trace
 from tilewheel.frontend.constants import MISSING
@@ -440,12 +441,16 @@ class Compiled(_Targeted):
 
     @functools.cached_property
     def _any_launcher(self) -> Any:
-        """Only a launcher can read its vendor's tensors, so some variant is lowered before the call's is known."""
-        signature = self.traces.kernel.signature
+        """Only a launcher can read its vendor's tensors, so some variant is lowered before the call's is known.
+
+        Where extents must be fixed it is another kernel's, since this one may refuse any that are made up.
+        """
+        traces = Traces.bound(kernel(probe)) if self.fixes_extents else self.traces
+        signature = traces.kernel.signature
         fixed = dict.fromkeys(open_dims(signature, {}), _PROBE_EXTENT) if self.fixes_extents else {}
         for variant in variants_for(signature, self.target, fixed):
             try:
-                artifact = Lowering(self.traces[variant], self.backend, self.target, self.options).artifacts()[0]
+                artifact = Lowering(traces[variant], self.backend, self.target, self.options).artifacts()[0]
             except LowerError:
                 continue
             if isinstance(artifact, LaunchedArtifact):

@@ -43,6 +43,15 @@ def test_fixed_extents_come_from_each_call():
         assert compiled(Box(contents=x)).contents.tolist() == (2 * x).tolist()
 
 
+@kernel
+def far_element(x: f32[N], out: Out[f32[1]]):
+    out[0] = x[999]
+
+
+def test_a_vendors_tensor_suits_a_kernel_that_takes_only_some_extents():
+    assert tw.compile(far_element, "toypy:boxed")(Box(contents=np.arange(1000, dtype="f"))).contents.tolist() == [999]
+
+
 def test_printed_kernels():
     assert [each.name for each in tw.printed_kernels(double, "toyc", T=f64)] == ["tw_kernel_double_f64.c"]
     assert len(tw.printed_kernels(double, "toyc")) == 2

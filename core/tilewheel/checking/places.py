@@ -15,7 +15,7 @@ import tilewheel as tw
 from tilewheel.backend import Options
 from tilewheel.backend.discovery import find_target
 from tilewheel.call.runtime.views import DEVICE_NAMES, HOST
-from tilewheel.checking.probe import probe
+from tilewheel.compiler.probe import probe
 from tilewheel.ir import Array, Mode
 
 _GUARD_BYTES = 256
@@ -151,7 +151,7 @@ def find_place(text: str, simulate: bool | None = None) -> Place:
     reasons = []
     for place in places:
         try:
-            place.on_numpy(probe)(x=np.ones(2, np.float32))
+            place.on_numpy(tw.kernel(probe))(x=np.ones(2, np.float32))
         except tw.LowerError:
             return place
         # PyTorch without the device's support says so with an assertion.
