@@ -1,4 +1,6 @@
+import importlib
 import runpy
+import sys
 import types
 from pathlib import Path
 
@@ -47,3 +49,17 @@ def simulator():
     """The folder of the installed simulator. Its process ends with the tests."""
     yield install.SIMULATOR.install()
     tensix.shared_session().close()
+
+
+@pytest.fixture
+def llm_source(monkeypatch):
+    """examples/llm, from its source. Its own tests import a build of it under the same name."""
+
+    def forget():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("tilewheel_llm")}
+
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples/llm/src")
+    built = forget()
+    yield importlib.import_module("tilewheel_llm")
+    forget()
+    sys.modules.update(built)

@@ -25,7 +25,15 @@ REFUSALS = (
 )
 TOO_LARGE = {"fourier_8-ragged": "bytes for code", "fourier_64-ragged": "bytes for code", "row_scans-long": "KiB of L1"}
 SLOW = ("-long", "-bf16", "-f16", "product_int8", "product_scaled", "window_attention", "conv2d-strided")
-SLOW += ("sort_f32_N-ragged", "sort_f16_70", "sort_i8_40", "row_scans-ragged", "variances-ragged", "draws")
+SLOW += (
+    "sort_f32_N-ragged",
+    "sort_f16_70",
+    "sort_i8_40",
+    "row_scans-ragged",
+    "variances-ragged",
+    "draws",
+    "largest-short",
+)
 
 
 def has(program, kind):

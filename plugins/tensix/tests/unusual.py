@@ -304,7 +304,7 @@ ON_SIMULATOR_IN_FULL = [
     unusual(alternate_sums, lambda d: (d.floats(600),)),
     unusual(eight_bit_floats, lambda d: (d.floats(2, 2, 35, dtype=tw.f8e4m3),)),
     unusual(transposes, any_bits(30, 35)),
-    unusual(transposed_left, sides(40, 24, 20, bf16)),
+    unusual(transposed_left, lambda d: [d.integers(40, n, low=-3, high=4).astype(bf16.numpy) for n in (24, 20)]),
     unusual(exact_transposed_left, sides(35, 7, 3, f32)),
     unusual(running_sums, summands(34, 35)),
     unusual(after_the_peak, lambda d: (d.floats(5, 19),)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from tilewheel.backend import ConfigError, LowerError, MatrixShape, Options, Target
 from tilewheel.ir import DTYPES, Location, Number, bf16, f32
@@ -80,7 +81,7 @@ def chip(arch: str | None = None) -> SpatialTarget:
     arch = "wormhole" if arch is None else arch.lower()
     if arch not in _CHIPS:
         raise ConfigError(f"tensix has no architecture {arch!r}", hint=f"choose from {', '.join(_CHIPS)}")
-    limits = _CHIPS[arch]
+    limits: dict[str, Any] = _CHIPS[arch]
     return SpatialTarget(
         backend="tensix",
         arch=arch,

@@ -54,8 +54,7 @@ def _is_in_rows(tensor: Any) -> bool:
 
 
 def _has_padding_between_rows(tensor: Any) -> bool:
-    *leading, _ = 1, *tensor.shape
-    return math.prod(leading) > 1 and math.prod(tensor.padded_shape) != math.prod(tensor.shape)
+    return math.prod(tuple(tensor.shape)[:-1]) > 1 and math.prod(tensor.padded_shape) != math.prod(tensor.shape)
 
 
 def clear(tensor: Any) -> None:

@@ -76,7 +76,7 @@ def _with_loads(program: Program, memory: GlobalOperand) -> Program:
     return replace(ir.rewrite(program, expand), operands=operands)
 
 
-def _most_adds(program: Program, memory: GlobalOperand, loaded: Container[ir.Value] = ()) -> int:
+def _most_adds(program: Program, memory: GlobalOperand, loaded: Container[object] = ()) -> int:
     """To one cell, at most, from the stores that have no index among `loaded`."""
     count = 0
     for node, around in ir.walk_nested(program.grid.body):

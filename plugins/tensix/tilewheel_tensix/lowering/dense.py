@@ -46,7 +46,7 @@ def pack_densely(program: Program, settings: Settings) -> Program:
 def _line(program: Program, axis: Axis) -> _Line | None:
     levels = ir.tile_levels(program)
     level = levels.get(axis)
-    start, stop = map(ir.constant, ir.bounds(level)) if level else (0, axis.extent and ir.constant(axis.extent))
+    start, stop = map(ir.constant, ir.bounds(level)) if level else (0, axis.size)
     if start is None or stop is None or any(each.parent is axis for each in levels.values()):
         return None
     line = _Line(axis, int(start), int(stop), level)

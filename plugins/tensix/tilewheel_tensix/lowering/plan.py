@@ -143,7 +143,8 @@ class _Planner:
         """Of an axis whose bounds are not known before the launch: the longest extent that it indexes by itself."""
         extents = [
             self._known[extent]
-            for access in ir.nodes_of(self._program, Load, Store)
+            for access in ir.walk(self._program)
+            if isinstance(access, Load | Store)
             for index, extent in zip(access.indices, access.memory.extents, strict=True)
             if isinstance(index, ir.Index) and index.axis is axis
         ]

@@ -69,7 +69,7 @@ def split_wide_tiles(program: Program, target: SpatialTarget) -> Program:
     """The data-movement cores do 64-bit arithmetic element by element, but no tile or memory holds it."""
     held = [node.source for node in ir.nodes_of(program, Reduce)] + [*ir.nodes_of(program, ir.Scan)]
     held += [value for node in ir.nodes_of(program, ir.Loop, ir.If) for value in ir.results(node) if value.axes]
-    if any(each.dtype.bits > 32 for each in (*held, *program.shared)):
+    if any(value.dtype.bits > 32 for value in held) or any(memory.dtype.bits > 32 for memory in program.shared):
         program = passes.split_wide_integers(program)
     target.require_dtypes(program.shared)
     return program
