@@ -110,7 +110,7 @@ class Draft:
     ) -> None:
         self.target, self.plan, self._make = target, plan, make
         self.names = ir.Names()
-        self.layouts = Layouts(program, plan.stepped)
+        self.layouts = Layouts(program, plan.stepped, plan.sizes)
         self.scalars = known_scalars(program)
         """The values that the RISC-V cores hold."""
         self.copies: dict[Value, Expr] = {}

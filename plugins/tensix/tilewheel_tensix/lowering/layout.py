@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewheel import ir
 from tilewheel.ir import Axis, Dot, Load, Map, Program, Reduce, Scan, Store, Value
+
+from tilewheel_tensix.chips import TILE
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class Layout:
 class Layouts:
     """The layout in which each value comes about most cheaply."""
 
-    def __init__(self, program: Program, stepped: frozenset[Axis]) -> None:
-        self._stepped = stepped
+    def __init__(self, program: Program, stepped: frozenset[Axis], sizes: Mapping[Axis, int]) -> None:
+        self._stepped, self._sizes = stepped, sizes
         self._preferred: dict[Value, Layout | None] = {}
         self._sources: dict[Value, tuple[Value, ...]] = {}
         self._reduced: dict[Value, Layout] = {}
@@ -97,7 +100,13 @@ class Layouts:
                 return self._reduced[value].only(value.axes)
         sources = value.args if isinstance(value, Map) else self._sources.get(value, ())
         found = [layout for layout in map(self._preference, sources) if layout and layout.axes]
-        return self._filled(max(found, key=lambda layout: len(layout.axes)), value.axes) if found else None
+        return self._filled(max(found, key=self._fullness), value.axes) if found else None
+
+    def _fullness(self, layout: Layout) -> int:
+        """Of three axes, two long ones fill a tile best, as in a product with few rows."""
+        if len(layout.axes) < 2:
+            return 0
+        return math.prod(min(TILE, self._sizes.get(axis) or axis.size or TILE) for axis in layout.axes)
 
     def _in_memory(self, access: Load | Store) -> Layout:
         return self._filled(Layout(), [axis for index in access.indices for axis in index.axes])
