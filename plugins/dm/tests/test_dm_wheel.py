@@ -99,7 +99,8 @@ def test_a_wheel_holds_the_tcl_and_a_cached_binary(vendor, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("heads", "length", "size", "dtype"), [(2, 128, 64, tw.bf16), (3, 77, 64, tw.bf16), (8, 1024, 128, tw.bf16)]
+    ("heads", "length", "size", "dtype"),
+    [(2, 128, 64, tw.bf16), (3, 77, 64, tw.bf16), (2, 128, 64, tw.f32), (8, 1024, 128, tw.bf16)],
 )
 def test_attention_compiles_to_a_binary(vendor, examples, heads, length, size, dtype):
     program = trace(examples.causal_attention, {"B": 1, "H": heads, "S": length, "D": size, "T": dtype}).program
