@@ -48,7 +48,7 @@ class Card:
 
     def download(self, tensor):
         dtype, host = DTYPES.get(tensor.dtype.name, tw.f32), tensor.cpu()
-        if tensor.dtype.name.startswith("BFLOAT"):
+        if tensor.dtype.name.startswith(("BFLOAT", "FP8")):
             host = ttnn.to_dtype(host, ttnn.float32)
         host = host.to(ttnn.ROW_MAJOR_LAYOUT)
         values = host.to_numpy() if IS_RELEASE_0_59 else np.array(host.to_list())

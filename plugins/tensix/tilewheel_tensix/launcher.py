@@ -59,9 +59,10 @@ def _has_padding_between_rows(tensor: Any) -> bool:
 
 def clear(tensor: Any) -> None:
     ttnn = _ttnn()
-    if tensor.dtype == ttnn.DataType.INT32 and _is_release_0_59():
+    if tensor.dtype.name == "FP8_E4M3" or (tensor.dtype == ttnn.DataType.INT32 and _is_release_0_59()):
         # It makes no zeros of this dtype.
-        zeros = ttnn.to_dtype(ttnn.zeros(tensor.shape, dtype=ttnn.DataType.UINT32, layout=tensor.layout), tensor.dtype)
+        plain = ttnn.DataType.UINT32 if tensor.dtype == ttnn.DataType.INT32 else ttnn.DataType.FLOAT32
+        zeros = ttnn.to_dtype(ttnn.zeros(tensor.shape, dtype=plain, layout=tensor.layout), tensor.dtype)
     else:
         zeros = ttnn.zeros(tensor.shape, dtype=tensor.dtype, layout=tensor.layout)
     ttnn.copy_host_to_device_tensor(zeros, tensor)
