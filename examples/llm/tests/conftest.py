@@ -13,7 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", folder]
-    install += ["-C", "tilewheel.targets=cpu,cuda"] * torch.cuda.is_available()
+    install += ["-C", "tilewheel.targets=cpu:native" + ",cuda" * torch.cuda.is_available()]
     subprocess.run([sys.executable, "-m", "pip", *install, Path(__file__).parents[1]], check=True)
     return folder
 
