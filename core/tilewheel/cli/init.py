@@ -16,11 +16,11 @@ from pathlib import Path
 from tilewheel.backend import NativeArtifact
 from tilewheel.backend.discovery import NATIVE, expand_target, find_target
 from tilewheel.build.config import TARGETS_SETTING, default_targets
-from tilewheel.build.importing import KernelFile
-from tilewheel.build.sources import load
 from tilewheel.cli.files import write_new_files
+from tilewheel.compiler.probe import probe
 from tilewheel.errors import ConfigError, Error
 from tilewheel.frontend import trace
+from tilewheel.jit import kernel
 
 _TEMPLATES = {
     "pyproject.toml": "pyproject.toml.in",
@@ -121,9 +121,9 @@ def _publishing(targets: list[str], is_listed: bool) -> dict[str, str]:
 def _is_native(text: str) -> bool:
     """Only lowering something tells."""
     backend, target = find_target(text)
-    (kernel,) = load(KernelFile(_FOLDER.with_name("probe.py.in"), _FOLDER.parent, "_probe")).kernels.values()
     try:
-        return isinstance(backend.lower(trace(kernel, {}).program, target, {}), NativeArtifact)
+        program = trace(kernel(probe), {"N": _SHAPE["N"]} if target.needs_fixed_extents else {}).program
+        return isinstance(backend.lower(program, target, {}), NativeArtifact)
     except Error:
         return False
 
