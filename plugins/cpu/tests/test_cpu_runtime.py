@@ -51,6 +51,19 @@ def test_exclusive_bits_repeat_at_any_thread_count():
     assert outputs[0].stdout == outputs[1].stdout
 
 
+def test_the_callers_float_mode_changes_no_result_and_is_kept():
+    script = """
+import torch
+tiny = np.full(1 << 22, 1.5 * 2.0**-127, "f")
+doubled(x[0, :8])
+assert torch.set_flush_denormal(True)
+first, is_kept = doubled(tiny), tiny[0] * np.float32(2) == 0
+torch.set_flush_denormal(False)
+print(is_kept, (first == 2 * tiny).all(), (doubled(tiny) == 2 * tiny).all())
+"""
+    assert in_a_process(script, TILEWHEEL_NUM_THREADS="3").stdout.split() == ["True"] * 3
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 @pytest.mark.parametrize(("setting", "before", "workers"), [("4", "", 3), ("", "os.sched_setaffinity(0, [0])", 0)])
 def test_libraries_share_one_pool_that_survives_fork(setting, before, workers):

@@ -139,15 +139,22 @@ void tw_cpu_share_repeatably(tw_cpu_job* job, const tw_cpu_split* levels, int co
   job->takes_turns = can_take_turns && chains < 4 * job->threads && chains % job->threads != 0;
 }
 
-// Flushes results to zero: x86 takes a hundred cycles over each that underflows, as exp(-inf) does.
-#ifdef __x86_64__
+// Kernels run in one mode, whatever their caller has set and the pool's threads have inherited from it. On x86 it
+// flushes results to zero: that takes a hundred cycles over each that underflows, as exp(-inf) does.
+#if defined(__x86_64__)
 #define FLOAT_MODE() __builtin_ia32_stmxcsr()
 #define SET_FLOAT_MODE(mode) __builtin_ia32_ldmxcsr(mode)
+enum { USUAL_MODE = 0x1f80, FLUSH_TO_ZERO = 0x8000, RAISED_FLAGS = 0x3f };
+#elif defined(__aarch64__)
+#define FLOAT_MODE() __extension__({ uint64_t fpcr; __asm__ volatile("mrs %0, fpcr" : "=r"(fpcr)); fpcr; })
+#define SET_FLOAT_MODE(mode) \
+  if (FLOAT_MODE() != (mode)) __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)(mode)) : "memory")
+enum { USUAL_MODE = 0, FLUSH_TO_ZERO = 0, RAISED_FLAGS = 0 };
 #else
 #define FLOAT_MODE() 0
 #define SET_FLOAT_MODE(mode) (void)(mode)
+enum { USUAL_MODE = 0, FLUSH_TO_ZERO = 0, RAISED_FLAGS = 0 };
 #endif
-enum { FLUSH_TO_ZERO = 0x8000 };
 
 static bool is_stopped(const tw_cpu_job* job) { return __atomic_load_n(&job->is_stopped, __ATOMIC_RELAXED); }
 
@@ -182,7 +189,7 @@ static void run_pieces(tw_cpu_job* job, int64_t first, int64_t stop, char* scrat
 static void run_instances(void* job, int64_t first, int64_t stop, char* scratch) {
   if (is_stopped(job)) return;
   const unsigned mode = FLOAT_MODE();
-  SET_FLOAT_MODE(mode | FLUSH_TO_ZERO);
+  SET_FLOAT_MODE((mode & RAISED_FLAGS) | USUAL_MODE | FLUSH_TO_ZERO);
   run_pieces(job, first, stop, scratch);
   SET_FLOAT_MODE(mode);
 #ifdef __x86_64__
