@@ -599,6 +599,7 @@ def cube(x: f32[N], out: Out[f32[N]]):
 """
 
 
+@pytest.mark.full
 def test_the_command_line_prints_and_checks_gradients(tmp_path, capsys):
     (tmp_path / "kernels.py").write_text(PACKAGE)
     settings = 'kernels = ["kernels.py"]\ntargets = ["cpu:generic"]\nvariants.softmax = [{ T = "bf16" }]'

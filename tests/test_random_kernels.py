@@ -98,6 +98,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.sample(3)
 def test_it_finds_a_fault_planted_in_a_backend(fault, monkeypatch):
     """To save time, only kernels with the feature at fault are compiled."""
     plant, feature = PLANTED[fault]

@@ -43,7 +43,7 @@ def wheel(run, repository, tmp_path_factory):
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-@pytest.mark.sample(3)
+@pytest.mark.sample(4)
 def test_a_new_package_builds_installs_and_runs(run, wheel, repository, tmp_path, installer, origin):
     environment = Environment(run, tmp_path / "venv", installer)
     environment.install(wheel if origin == "wheel" else f"git+{repository.as_uri()}", cwd=tmp_path)

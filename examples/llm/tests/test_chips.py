@@ -56,6 +56,7 @@ def _link(source, destination):
 
 
 @pytest.mark.parametrize("device", ["msl", "dm"])
+@pytest.mark.sample(2)
 def test_two_layers_give_the_cpus_logits(llm, tiny, device):
     assert_gives_the_cpus_logits(llm, tiny, llm.Model(tiny, device, simulate=True))
 

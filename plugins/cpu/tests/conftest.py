@@ -13,11 +13,11 @@ OWN_ARCHS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx2",
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs a quarter of the kernels on the generic build."""
+    """`make test` runs an eighth of the kernels on the generic build."""
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         kernels = f"{item.name.partition('[')[0]} {params.get('case')}"
-        if params.get("target") == "generic" and zlib.crc32(kernels.encode()) % 4:
+        if params.get("target") == "generic" and zlib.crc32(kernels.encode()) % 8:
             item.add_marker(pytest.mark.full)
 
 

@@ -26,9 +26,8 @@ def test_matches_the_interpreter_and_stays_inside_its_arrays(case, target, betwe
         check(case, functools.partial(call_with, functools.partial(between_guard_pages, at_end=at_end), compiled))
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.full] * (n % 4 > 0)) for n, case in enumerate(ALL_CASES)], ids=str
-)
+@pytest.mark.sample(11)
+@pytest.mark.parametrize("case", ALL_CASES, ids=str)
 def test_tile_sizes_do_not_matter(case):
     check(case, tw.compile(case.kernel, "cpu:generic", options={"tile": 7}))
 

@@ -46,7 +46,7 @@ def momentum_step(slope: f32[N], speed: InOut[f32[N]], weight: InOut[f32[N]]):
 
 def printed(function, **variant):
     (only,) = tw.printed_kernels(function, "cpu", **variant)
-    return only.source
+    return only.source.partition("static void run(")[2]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,7 @@ STATEMENTS = [
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sample(3)
 def test_random_accesses_act_in_program_order(seed, tmp_path, between_guard_pages):
     random, source = Random(seed), HEAD
     for number in range(7):

@@ -114,6 +114,7 @@ def test_exponentials_that_are_stored_are_not_made_twice():
 
 
 @pytest.mark.parametrize("function", SWEPT)
+@pytest.mark.sample(2)
 def test_one_sweep_gives_the_values_of_two(function):
     compiled = tw.compile(function, "cpu:generic")
     for length, by in (0, 1), (1, 0.7), (20001, 0.7), (20001, -40):

@@ -35,7 +35,7 @@ def compiled(kernel, arch, options=None, only="", with_last=False, **fixed):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.sample(5)
+@pytest.mark.sample(10)
 def test_every_kernel_prints_the_same_each_time(name):
     variant = next(iter(KERNELS[name].signature.variants({})))
     assert tw.printed_kernels(KERNELS[name], "cuda:sm_89", **variant) == tw.printed_kernels(

@@ -14,6 +14,7 @@ DTYPES = [dtype for dtype in tw.ir.DTYPES if dtype is not tw.f64]
 
 
 @pytest.mark.parametrize("case", [*CASES, *EXAMPLES], ids=str)
+@pytest.mark.sample(3)
 def test_matches_the_interpreter(compiled, case):
     if case.feature in REFUSALS:
         with pytest.raises(tw.LowerError, match=REFUSALS[case.feature]):

@@ -29,6 +29,6 @@ def feasible_cases():
 
 
 @pytest.mark.parametrize("case", list(feasible_cases()))
-@pytest.mark.sample(2)
+@pytest.mark.sample(5)
 def test_matches_the_interpreter(compiled, case):
     check(case, compiled(case.kernel), tolerance=CUDA["TOLERANCES"].get(case.kernel.__name__))

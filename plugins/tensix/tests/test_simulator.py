@@ -50,15 +50,16 @@ def simulated(case):
     return tw.compile(case.kernel, "tensix", {"exact_dots": "dot_beside_integers" not in case.name}, simulate=True)
 
 
-def test_kernels_match_the_interpreter(simulator, examples, lowered, subtests):
+@pytest.mark.parametrize("third", [0, *(pytest.param(third, marks=pytest.mark.full) for third in (1, 2))])
+def test_kernels_match_the_interpreter(simulator, examples, lowered, subtests, third):
     """One test, so that one worker starts one simulator."""
-    for name in EXAMPLES:
+    for name in list(EXAMPLES)[third::3]:
         with subtests.test(name):
             check_example(name, examples, lowered)
-    for case in UNUSUAL["ON_SIMULATOR"]:
+    for case in UNUSUAL["ON_SIMULATOR"][third::3]:
         with subtests.test(case.name):
             check(case, simulated(case))
-    for name, arguments in PHASES.items():
+    for name, arguments in list(PHASES.items())[third::3]:
         with subtests.test(name):
             case = replace(next(case for case in CASES if case.name.startswith(f"{name}-")), make=arguments)
             check(case, tw.compile(case.kernel, "tensix", simulate=True))
@@ -149,6 +150,7 @@ def host_program(simulator, examples, tmp_path_factory):
     return folder / "build/host"
 
 
+@pytest.mark.full
 def test_the_host_program_builds(host_program):
     assert os.access(host_program, os.X_OK)
 

@@ -56,6 +56,7 @@ def marked(case):
 
 
 @pytest.mark.parametrize("case", [marked(case) for case in (*EXAMPLES, *CASES)])
+@pytest.mark.sample(2)
 def test_a_conformance_case_is_right_or_beyond_the_chip(case, on_numpy):
     try:
         check_on_numpy(case, on_numpy)

@@ -266,6 +266,7 @@ def test_a_module_that_is_not_built_is_refused():
         tilewheel_torch.register(os)
 
 
+@pytest.mark.full
 def test_a_tensor_parallel_mlp_on_two_processes(site, tmp_path):
     environment = os.environ | {
         "PYTHONPATH": f"{site}:{HERE.parent}",
