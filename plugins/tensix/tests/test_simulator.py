@@ -73,6 +73,14 @@ def doubled(x: tw.bf16[33, 32], out: tw.Out[tw.bf16[33, 32]]):
     out[:, :] = 2 * x[:, :]
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 6), pytest.param(7, 1, marks=pytest.mark.full)])
+def test_multicast_spans_the_cores_that_are_no_workers(simulator, examples, rows, columns):
+    shapes, random = ((32 * rows, 32), (32, 32 * columns)), np.random.default_rng(0)
+    a, b = (random.integers(0, 3, shape).astype(tw.bf16.numpy) for shape in shapes)
+    options = {"multicast": True, "tiles": {"m": 32, "n": 32}}
+    np.testing.assert_array_equal(tw.compile(examples.matmul, "tensix", options, simulate=True)(a, b), a @ b)
+
+
 @pytest.mark.full
 def test_an_f32_dot_keeps_every_bit(simulator, examples):
     a = np.float32([[1 + 2**-20, 0], [0, 3]])

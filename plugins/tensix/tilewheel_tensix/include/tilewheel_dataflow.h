@@ -371,6 +371,28 @@ struct Line {
     bool is_sender;
 };
 
+// Calls `write` with the NoC address of `address` on all receivers, and with their number.
+template <class Write>
+inline void to_receivers(const Line& line, uint32_t address, Write write) {
+    // The second NoC runs the other way, and names a rectangle by its far corner first.
+    const auto to = [&](uint32_t x, uint32_t y, uint32_t far_x, uint32_t far_y, uint32_t count) {
+        write(noc_index == 0 ? get_noc_multicast_addr(x, y, far_x, far_y, address)
+                             : get_noc_multicast_addr(far_x, far_y, x, y, address), count);
+    };
+#ifdef TILEWHEEL_GAP_X
+    // The simulator never ends a multicast that spans the column or the row with no workers.
+    const bool spans_x = line.second_x < TILEWHEEL_GAP_X && TILEWHEEL_GAP_X < line.last_x;
+    const bool spans_y = line.second_y < TILEWHEEL_GAP_Y && TILEWHEEL_GAP_Y < line.last_y;
+    if (spans_x || spans_y) {
+        const uint32_t x = spans_x ? TILEWHEEL_GAP_X : line.last_x, y = spans_y ? TILEWHEEL_GAP_Y : line.last_y;
+        const uint32_t before = x - line.second_x + y - line.second_y;
+        to(line.second_x, line.second_y, x - spans_x, y - spans_y, before);
+        return to(x + spans_x, y + spans_y, line.last_x, line.last_y, line.receivers - before);
+    }
+#endif
+    to(line.second_x, line.second_y, line.last_x, line.last_y, line.receivers);
+}
+
 // A buffer has the same address, and has had the same pushes, on every core of the line.
 [[maybe_unused]] __attribute__((noinline)) static void multicast(
     const Line& line, uint32_t buffer, uint32_t bytes, uint32_t ready_id, uint32_t arrived_id) {
@@ -383,18 +405,14 @@ struct Line {
         noc_async_atomic_barrier();
         return;
     }
-    // The second NoC runs the other way, and names a rectangle by its far corner first.
-    const auto everyone = [&](uint32_t address) {
-        return noc_index == 0 ? get_noc_multicast_addr(line.second_x, line.second_y, line.last_x, line.last_y, address)
-                              : get_noc_multicast_addr(line.last_x, line.last_y, line.second_x, line.second_y, address);
-    };
     noc_async_read_barrier();
     noc_semaphore_wait(local(ready), line.receivers);
     noc_semaphore_set(local(ready), 0);
-    noc_async_write_multicast(get_write_ptr(buffer), everyone(get_write_ptr(buffer)), bytes, line.receivers);
+    const uint32_t tiles = get_write_ptr(buffer);
+    to_receivers(line, tiles, [&](uint64_t to, uint32_t count) { noc_async_write_multicast(tiles, to, bytes, count); });
     noc_async_write_barrier();
     noc_semaphore_set(local(arrived), 1);
-    noc_semaphore_set_multicast(arrived, everyone(arrived), line.receivers);
+    to_receivers(line, arrived, [&](uint64_t to, uint32_t count) { noc_semaphore_set_multicast(arrived, to, count); });
     noc_async_write_barrier();
 }
 

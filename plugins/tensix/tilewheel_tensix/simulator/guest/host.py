@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="import-not-found, import-untyped"
 
+import functools
 import json
 import os
 import sys
@@ -22,11 +23,17 @@ SEMAPHORE_WORDS = 16 * 4
 CONTAINERS = {1: (np.uint8, ttnn.uint8), 2: (np.int16, ttnn.uint16), 4: (np.int32, ttnn.uint32)}
 
 
-def lend_multicast() -> None:
-    """Gives ttnn 0.59 the calls with which a launcher sets up multicast. `with_semaphores` does the rest."""
+@functools.cache
+def worker_places() -> list[list[int]]:
+    """The NoC's x of each column of workers, and its y of each row."""
     with open(os.path.join(os.environ["TT_METAL_SIMULATOR"], "soc_descriptor.yaml")) as file:
         workers = [map(int, place.split("-")) for place in yaml.safe_load(file)["functional_workers"]]
-    xs, ys = (sorted(set(axis)) for axis in zip(*workers, strict=True))
+    return [sorted(set(axis)) for axis in zip(*workers, strict=True)]
+
+
+def lend_multicast() -> None:
+    """Gives ttnn 0.59 the calls with which a launcher sets up multicast. `with_semaphores` does the rest."""
+    xs, ys = worker_places()
     ttnn.MeshDevice.worker_core_from_logical_core = lambda _, core: ttnn.CoreCoord(xs[core.x], ys[core.y])
     describe_program = ttnn.ProgramDescriptor
     ttnn.SemaphoreDescriptor = dict
@@ -44,6 +51,9 @@ def with_semaphores(device: Any, files: dict[str, bytes]) -> tuple[dict[str, byt
     config = ttnn.MemoryConfig(ttnn.TensorMemoryLayout.HEIGHT_SHARDED, ttnn.BufferType.L1, shard)
     tensor = ttnn.Tensor(np.zeros((cores.num_cores(), SEMAPHORE_WORDS), np.int32), ttnn.uint32).to(device, config)
     definition = f"#define TILEWHEEL_SEMAPHORES {tensor.buffer_address()}\n"
+    for name, places in zip("XY", worker_places(), strict=True):
+        (gap,) = set(range(places[0], places[-1])) - set(places)
+        definition += f"#define TILEWHEEL_GAP_{name} {gap}\n"
     return files | {"reader.cpp": definition.encode() + files["reader.cpp"]}, tensor
 
 
