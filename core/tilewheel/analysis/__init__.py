@@ -45,7 +45,8 @@ from tilewheel.analysis.kinds import (
 )
 from tilewheel.analysis.products import shared_products
 from tilewheel.analysis.ranges import Interval, Ranges
-from tilewheel.analysis.sums import CarriedSum, carried_sums
+from tilewheel.analysis.sums import CarriedSum, Gathering, carried_reductions, carried_sums
+from tilewheel.analysis.within import LoopBounds
 
 __all__ = [
     "HOST_OPS",
@@ -56,8 +57,10 @@ __all__ = [
     "Dependence",
     "Exponential",
     "Fold",
+    "Gathering",
     "Interval",
     "Linear",
+    "LoopBounds",
     "Paging",
     "Polynomial",
     "Ranges",
@@ -71,6 +74,7 @@ __all__ = [
     "are_same_cells",
     "assigned_operands",
     "beyond_tiles",
+    "carried_reductions",
     "carried_sums",
     "classify",
     "classify_carries",

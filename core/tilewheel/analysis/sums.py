@@ -1,4 +1,4 @@
-"""The f32 sums that loops carry. Each way of keeping those accurate starts here."""
+"""The sums and reductions that loops carry. Each way of regrouping those, or keeping them accurate, starts here."""
 
 from __future__ import annotations
 
@@ -40,3 +40,42 @@ def carried_sums(loop: Loop) -> list[CarriedSum]:
             fade = kind.fade if isinstance(kind, Rescaled) else None
             found.append(CarriedSum(carry, fade, after & dependence.of([carry.update]), is_private))
     return found
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """A carry that only gathers a reduction, after any `fade`. The two can then be one reduction."""
+
+    carry: ir.Carry
+    fade: ir.Value | None
+
+
+def carried_reductions(program: ir.Program) -> dict[ir.Reduce, Gathering]:
+    users = ir.users(program)
+    found: dict[ir.Reduce, Gathering] = {}
+    for loop in ir.nodes_of(program, ir.Loop):
+        for carry in loop.carries:
+            # It may have been through `copy_carries`.
+            update = carry.update
+            if isinstance(update, ir.Map) and update.op == "broadcast" and update.args[0].axes == update.axes:
+                update = update.args[0]
+            parts = [
+                x for x in ir.inputs(update) if isinstance(x, ir.Reduce) and x in loop.body and x.axes == update.axes
+            ]
+            if not (isinstance(update, ir.Map) and len(update.args) == 2 and len(parts) == 1):
+                continue
+            part, kept = parts[0], update.args[update.args[0] is parts[0]]
+            row, fade = ir.REDUCTIONS[part.op], _fade(loop, carry, kept, part)
+            is_private = all(len(users[value]) == 1 for value in (carry.inside, kept, part, update))
+            if is_private and row.combine == update.op and not row.result and (kept is carry.inside or fade):
+                found[part] = Gathering(carry, fade)
+    return found
+
+
+def _fade(loop: ir.Loop, carry: ir.Carry, kept: ir.Value, part: ir.Reduce) -> ir.Value | None:
+    """What a sum from 0 is multiplied by before it gains `part`. Without dots, such a sum is compensated instead."""
+    is_sum = part.op == "sum" and isinstance(carry.initial, ir.Const) and carry.initial.value == 0
+    if not (is_sum and isinstance(kept, ir.Map) and kept.op == "mul" and carry.inside in kept.args):
+        return None
+    fade = kept.args[kept.args[0] is carry.inside]
+    return fade if ir.nodes_of(loop.body, ir.Dot) and fade in loop.body[: loop.body.index(part)] else None

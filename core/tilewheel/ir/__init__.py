@@ -37,7 +37,16 @@ from tilewheel.ir.dtypes import (
     widen,
 )
 from tilewheel.ir.extents import MAX_EXTENT, MAX_RANK, Batch, Derived, Dim, Extent, dims_in, evaluate_extent
-from tilewheel.ir.names import Names, ascii_identifier, c_string, source_note, source_place, variant_text
+from tilewheel.ir.names import (
+    Names,
+    ascii_identifier,
+    bare,
+    c_string,
+    printf_arguments,
+    source_note,
+    source_place,
+    variant_text,
+)
 from tilewheel.ir.nodes import (
     MAX_THREADS,
     SUBGROUP_SIZE,
@@ -102,6 +111,7 @@ from tilewheel.ir.walk import (
     inputs,
     level_variable,
     levels,
+    loop_axes,
     map_blocks,
     needed,
     nodes_of,
@@ -204,6 +214,7 @@ __all__ = [
     "accumulator",
     "apply",
     "ascii_identifier",
+    "bare",
     "bf16",
     "blocks",
     "boolean",
@@ -235,10 +246,12 @@ __all__ = [
     "inputs",
     "level_variable",
     "levels",
+    "loop_axes",
     "map_blocks",
     "needed",
     "nodes_of",
     "ordered",
+    "printf_arguments",
     "promote",
     "results",
     "rewrite",

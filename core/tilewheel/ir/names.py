@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from tilewheel.errors import Location
+from tilewheel.ir.dtypes import DType
 
 
 def ascii_identifier(name: str) -> str:
@@ -49,6 +50,23 @@ def c_string(text: str) -> str:
     plain = {*range(32, 127)} - {*b'"\\?'}
     escaped = (chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode(errors="replace"))
     return '"' + "".join(escaped).replace("\\012", "\\n") + '"'
+
+
+def bare(expression: str) -> str:
+    """`expression` without parentheses around the whole."""
+    depth = 0
+    for character in expression[:-1]:
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return expression
+    return expression[1:-1] if expression.startswith("(") else expression
+
+
+def printf_arguments(texts: Sequence[str], fields: Sequence[tuple[str, DType, str]], long: str, end: str) -> str:
+    """From the spec, dtype and value of each field. `long` marks a 64-bit integer, and `end` closes the line."""
+    specs = [f"%{spec[:-1]}{long * (dtype.is_integer and dtype.bits == 64)}{spec[-1]}" for spec, dtype, _ in fields]
+    pattern = "".join(text.replace("%", "%%") + spec for text, spec in zip(texts, [*specs, end], strict=True))
+    return ", ".join([c_string(pattern), *(value for *_, value in fields)])
 
 
 def source_place(location: Location) -> str:

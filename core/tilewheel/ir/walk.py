@@ -53,8 +53,8 @@ def union_axes(values: Iterable[Value]) -> tuple[Axis, ...]:
 
 
 def ordered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    """The axes, each once, as `Value.axes` holds them."""
-    return tuple(sorted(set(axes), key=lambda axis: axis.order))
+    """The axes, each once, as `Value.axes` holds them. Copies of one axis keep their order, so that builds repeat."""
+    return tuple(sorted(dict.fromkeys(axes), key=lambda axis: axis.order))
 
 
 def constant(value: Value) -> int | None:
@@ -151,6 +151,11 @@ def results(node: Node) -> tuple[Value, ...]:
     if isinstance(node, If):
         return tuple(merge.result for merge in node.merges)
     return (node,) if isinstance(node, Value) else ()
+
+
+def loop_axes(node: Node) -> tuple[Axis, ...]:
+    """The axes at each position of which a node does its work. A region does none of its own."""
+    return () if isinstance(node, Region) else union_axes((*inputs(node), *results(node)))
 
 
 def walk(scope: Program | Sequence[Node]) -> Iterator[Node]:

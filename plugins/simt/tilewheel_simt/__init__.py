@@ -5,7 +5,9 @@ A backend describes its language with a `Dialect`, its matrix instructions with 
 backend that adds a way of its own to run a program, by subclassing `Emitter`.
 """
 
-from tilewheel_simt.dialect.code import Code, Library, all_of, bare, identifiers, printf_arguments
+from tilewheel.ir import bare, printf_arguments
+
+from tilewheel_simt.dialect.code import Code, Library, all_of, identifiers
 from tilewheel_simt.dialect.spelling import C_OPERATIONS, PORTABLE_HEADER, Builtin, Dialect, Entry, Parameter, Space
 from tilewheel_simt.emit.carries import Carries, dot_chain
 from tilewheel_simt.emit.cells import Cells, stride_name

@@ -74,13 +74,6 @@ def computed_inputs(node: Node) -> tuple[Value, ...]:
     return (*(value for index in node.indices for value in index_inputs(index)), *others)
 
 
-def loop_axes(node: Node) -> tuple[Axis, ...]:
-    """The axes that a node's loop nest runs over."""
-    if isinstance(node, ir.Region):
-        return ()
-    return ir.union_axes((*ir.inputs(node), *ir.results(node)))
-
-
 def walks_a_line(access: ir.Load | ir.Store, axis: Axis) -> bool:
     """Otherwise it is gathered or scattered. So is an add whose step might be 0, where lanes would meet in one cell."""
     line = line_along(access, axis)
@@ -105,12 +98,3 @@ def is_piecewise_straight(index: Value, axis: Axis) -> bool:
         return False
     moving = [arg for arg in index.args[index.op == "where" :] if axis in arg.axes]
     return bool(moving) and all(is_piecewise_straight(arg, axis) for arg in moving)
-
-
-def flag_condition(store: ir.Store, axis: Axis) -> Value | None:
-    """If all lanes assign one value to one cell, or else go out of range, which of them do so."""
-    match store.indices:
-        case [ir.Map("where", (condition, ir.Const(), ir.Const(nowhere)))] if nowhere < 0:
-            is_plain = store.memory.mode is ir.Mode.OUT and isinstance(store.value, ir.Const)
-            return condition if is_plain and axis in condition.axes else None
-    return None

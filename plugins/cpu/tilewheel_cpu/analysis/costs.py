@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from tilewheel import ir
 from tilewheel.ir import Axis, Node
 
-from tilewheel_cpu.analysis.accesses import density, line_along, loop_axes, place_of
+from tilewheel_cpu.analysis.accesses import density, line_along, place_of
 
 LANES, REGISTERS = 8, 16
 CACHE_LINE, PAGE, L1, L2 = 64, 4 << 10, 32 << 10, 512 << 10
@@ -109,14 +109,14 @@ def guessed_elements(program: ir.Program) -> Iterator[tuple[Node, float]]:
         if not isinstance(node, ir.Region):
             steps = [_guessed_steps(level, GUESSED_EXTENT) for level in program.grid.levels]
             steps += [_guessed_steps(level, GUESSED_STEPS) for region in around for level in ir.levels(region)]
-            yield node, math.prod([*steps, *map(guessed_length, loop_axes(node))])
+            yield node, math.prod([*steps, *map(guessed_length, ir.loop_axes(node))])
 
 
 def guessed_cycles(program: ir.Program, vector_axis: VectorAxis) -> float:
     """For a whole launch. A short vector axis leaves lanes idle, and starts many rows."""
     total = 0.0
     for node, elements in guessed_elements(program):
-        if not (axes := loop_axes(node)):
+        if not (axes := ir.loop_axes(node)):
             total += elements * cycles_of(node, None)
         elif elements:
             along = vector_axis(axes)
@@ -135,7 +135,7 @@ def is_mostly_wide(program: ir.Program, vector_axis: VectorAxis) -> bool:
     """
     costs = {True: 0.0, False: 0.0}
     for node, elements in guessed_elements(program):
-        if (axes := loop_axes(node)) and not isinstance(node, ir.Dot):
+        if (axes := ir.loop_axes(node)) and not isinstance(node, ir.Dot):
             vectors = (value for value in (*ir.inputs(node), *ir.results(node)) if vector_axis(axes) in value.axes)
             costs[any(value.dtype.bits == 64 for value in vectors)] += elements * cost_of(node)
     return 4 * costs[True] > costs[False]

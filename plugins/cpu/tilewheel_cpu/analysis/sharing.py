@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilewheel import analysis, ir
 
-from tilewheel_cpu.analysis.accesses import Access, loop_axes, walks_a_line
+from tilewheel_cpu.analysis.accesses import Access, walks_a_line
 from tilewheel_cpu.analysis.costs import VectorAxis
 
 
@@ -58,7 +58,7 @@ def _takes_scattered_rows(program: ir.Program, memory: ir.Memory, vector_axis: V
     loaded = analysis.data_dependent(program)
 
     def is_row(store: Access) -> bool:
-        along = vector_axis(axes) if (axes := loop_axes(store)) else None
+        along = vector_axis(axes) if (axes := ir.loop_axes(store)) else None
         is_line = (
             along and along in store.indices[-1].axes and isinstance(store, ir.Store) and walks_a_line(store, along)
         )

@@ -7,9 +7,8 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from tilewheel import analysis, ir
-from tilewheel.ir import Axis, Value
+from tilewheel.ir import Axis, Value, bare
 
-from tilewheel_cpu.analysis.accesses import loop_axes
 from tilewheel_cpu.emit.spellings import literal, spell, value_type
 from tilewheel_cpu.schedule.buffers import Buffer
 from tilewheel_cpu.schedule.planning import Plan
@@ -19,12 +18,7 @@ class Code:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.names = ir.Names()
-        self.levels = {
-            ir.level_variable(level): level
-            for node in ir.walk(plan.program)
-            for level in ir.levels(node)
-            if isinstance(level, ir.Tiles | ir.Range)
-        }
+        self.bounds = analysis.LoopBounds(plan.program)
         self.shapes = {nest.axes for nest in plan.nests}
         self.loaded = analysis.data_dependent(plan.program)
         self.lines: list[str] = []
@@ -68,7 +62,7 @@ class Code:
         nodes = list(ir.blocks(region)[0])
         for node in nodes:
             nodes += [inner for block in ir.blocks(node) for inner in block] if isinstance(node, ir.If) else []
-        shapes = dict.fromkeys(map(loop_axes, nodes))
+        shapes = dict.fromkeys(map(ir.loop_axes, nodes))
         largest = (axes for axes in shapes if axes and not any(set(axes) < set(other) for other in shapes))
         elements = [" * ".join(map(self.count, axes)) for axes in largest]
         self.line(f"POLL({' + '.join([*elements, str(len(nodes) // 8 + 1)])})")
@@ -175,13 +169,3 @@ class Code:
 
     def tile_bytes(self, value: Value) -> str:
         return f"sizeof({value_type(value.dtype)}) * {self.pitch(self.plan.buffers[value], None)}"
-
-
-def bare(expression: str) -> str:
-    """Without the parentheses around the whole of it."""
-    depth = 0
-    for place, character in enumerate(expression):
-        depth += {"(": 1, ")": -1}.get(character, 0)
-        if depth == 0:
-            return expression[1:-1] if 0 < place == len(expression) - 1 else expression
-    return expression

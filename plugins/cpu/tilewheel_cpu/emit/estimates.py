@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from tilewheel import analysis, ir
 from tilewheel.ir import Axis
 
-from tilewheel_cpu.analysis.accesses import loop_axes
 from tilewheel_cpu.analysis.costs import GUESSED_STEPS, cycles_of
 from tilewheel_cpu.emit.code import Code
 
@@ -38,7 +37,7 @@ class Estimates:
         weights: dict[tuple[str, ...], float] = defaultdict(float)
         for node, around in ir.walk_nested(self.code.plan.program):
             if around and not isinstance(node, ir.Region):
-                axes, factors = loop_axes(node), self._elements(node, around)
+                axes, factors = ir.loop_axes(node), self._elements(node, around)
                 weights[tuple(sorted(factors))] += cycles_of(
                     node, self.code.plan.layout.vector_axis(axes) if axes else None
                 )
@@ -109,7 +108,7 @@ class Estimates:
     def _elements(self, node: ir.Node, around: Sequence[ir.Region]) -> list[str]:
         """Factors of the positions at which a node runs, if it ran only once for all the tiles that it lacks."""
         levels = [level for region in around for level in ir.levels(region) if not isinstance(level, ir.Tiles)]
-        return [*map(self._steps, levels), *map(self._whole_length, loop_axes(node))]
+        return [*map(self._steps, levels), *map(self._whole_length, ir.loop_axes(node))]
 
     def _whole_length(self, axis: Axis) -> str:
         if axis.extent is not None:

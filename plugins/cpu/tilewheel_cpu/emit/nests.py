@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tilewheel import ir
-from tilewheel.ir import Value
+from tilewheel.ir import Value, bare
 
 from tilewheel_cpu.analysis.accesses import computed_inputs, density, place_of, walks_a_line
 from tilewheel_cpu.analysis.costs import cost_of
 from tilewheel_cpu.analysis.sums import may_be_long
 from tilewheel_cpu.emit import spellings
-from tilewheel_cpu.emit.code import Code, bare
+from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.folds import print_fold
 from tilewheel_cpu.emit.lines import list_lines
 from tilewheel_cpu.emit.prefetching import Fetches, bypasses_cache, print_row_fetch

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Value
 
-from tilewheel_cpu.analysis.accesses import density, direct_form, index_inputs, loop_axes, record_length
+from tilewheel_cpu.analysis.accesses import density, direct_form, index_inputs, record_length
 from tilewheel_cpu.analysis.costs import cost_of
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.scalars import Position
@@ -59,7 +59,7 @@ def print_row_fetch(position: Position, access: Stream, axis: Axis) -> None:
     code, memory = position.code, access.memory
     for place, index in enumerate(access.indices[:-1]):
         match analysis.without_exact_casts(index):
-            case ir.Load(table, [step]) if isinstance(step, ir.Index) or step in code.levels:
+            case ir.Load(table, [step]) if isinstance(step, ir.Index) or step in code.bounds.ranges:
                 later, cell = f"{position.index(step)} + ROWS_AHEAD", code.names.of(table)
                 row = f"{cell}[({later}) * {code.stride(table, 0)}] * {code.stride(memory, place)}"
                 offset = f"{row} + {position.locate(access, [place], [axis])[1]}"
@@ -89,7 +89,7 @@ def _streams(plan: Plan, nests: list[Nest], later: Sequence[Step], around: Seque
         for node in plan.fusion.nodes(nest):
             if isinstance(node, Stream) and _is_worth_fetching(plan, node):
                 is_known = not any(v.axes or v in unknown for index in node.indices for v in index_inputs(index))
-                is_whole = len(loop_axes(node)) == len(nest.axes)
+                is_whole = len(ir.loop_axes(node)) == len(nest.axes)
                 if is_known and is_whole and density(node, nest.axes[-1]):
                     streams[_neighbourhood(node)] = node
     return [stream for stream in streams.values() if any(_movers(stream, around))]
@@ -103,7 +103,7 @@ def _is_worth_fetching(plan: Plan, stream: Stream) -> bool:
 
 def bypasses_cache(plan: Plan, store: ir.Store) -> bool:
     """A transposed tile's rows are short and far apart, so reading them only to overwrite them costs the most."""
-    return plan.transposes and store.memory.mode is ir.Mode.OUT and len(loop_axes(store)) > 1
+    return plan.transposes and store.memory.mode is ir.Mode.OUT and len(ir.loop_axes(store)) > 1
 
 
 def _neighbourhood(stream: Stream) -> object:

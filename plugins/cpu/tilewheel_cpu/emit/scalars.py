@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tilewheel import analysis, ir
-from tilewheel.ir import Axis, Node, Value
+from tilewheel.ir import Axis, Node, Value, bare
 
 from tilewheel_cpu.analysis.accesses import Access, direct_form, line_along
 from tilewheel_cpu.emit import spellings
-from tilewheel_cpu.emit.code import Code, bare
+from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.spellings import from_memory, memory_type, to_memory, value_type
 from tilewheel_cpu.schedule.bands import Band
 
@@ -84,20 +84,7 @@ class Position:
         return " + ".join(terms)
 
     def _is_in_range(self, index: Value, extent: Value) -> bool:
-        number, limit = ir.constant(index), ir.constant(extent)
-        if (index, extent) in self.code.in_range:
-            return True
-        if number is not None and limit is not None:
-            return 0 <= number < limit
-        variable = index.axis if isinstance(index, ir.Index) and index.part == "lanes" else index
-        if isinstance(variable, Axis) and variable.extent is not None:
-            return variable.extent is extent
-        level = self.code.levels.get(variable) if isinstance(variable, Axis | ir.Variable) else None
-        while isinstance(level, ir.Tiles) and level.parent is not None:
-            level = self.code.levels[level.parent]
-        if level is None or (isinstance(level, ir.Range) and ir.constant(level.step) != 1):
-            return False
-        return ir.constant(level.start) == 0 and level.stop is extent
+        return (index, extent) in self.code.in_range or self.code.bounds.is_within(index, extent)
 
     def locate(self, access: Access, skipped: Sequence[int] = (), at_start: Sequence[Axis] = ()) -> tuple[str, str]:
         """Whether the indices are in range ("" if surely), and their offset. Leaves out the places `skipped`."""
@@ -176,12 +163,14 @@ class Position:
         return plain if is_private else atomic
 
     def _print(self, node: ir.Print) -> None:
-        text, args = node.texts[0].replace("%", "%%"), []
-        for value, spec, after in zip(node.args, node.formats, node.texts[1:], strict=True):
-            is_long = value.dtype.is_integer and value.dtype.bits == 64
-            text += f"%{spec[:-1]}{'ll' * is_long}{spec[-1]}{after.replace('%', '%%')}"
+        def field(value: Value, spec: str) -> tuple[str, ir.DType, str]:
+            x, dtype = self.of(value), value.dtype
             # printf would show the sign of a NaN.
-            x = self.of(value)
-            args.append(f"{x} != {x} ? NOT_A_NUMBER : {x}" if value.dtype.is_float else f"{'(long long)' * is_long}{x}")
-        self.code.line(f"printf({', '.join([ir.c_string(text + chr(10)), *args])});")
+            shown = (
+                f"{x} != {x} ? NOT_A_NUMBER : {x}" if dtype.is_float else f"(long long){x}" if dtype.bits == 64 else x
+            )
+            return spec, dtype, shown
+
+        arguments = ir.printf_arguments(node.texts, [*map(field, node.args, node.formats)], long="ll", end="\n")
+        self.code.line(f"printf({arguments});")
         self.code.line("fflush(stdout);")

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 from tilewheel import ir
 
-from tilewheel_cpu.analysis.accesses import loop_axes
 from tilewheel_cpu.emit.code import Code
 
 _MOST_STEPS = 4096
@@ -19,7 +18,7 @@ _MOST_STEPS = 4096
 def has_lean_version(code: Code, loop: ir.Loop) -> bool:
     level = loop.over
     is_segment = isinstance(level, ir.Range) and ir.constant(level.step) == 1 and level.counter in code.loaded
-    return is_segment and all(not isinstance(n, ir.Region | ir.Dot) and len(loop_axes(n)) < 2 for n in loop.body)
+    return is_segment and all(not isinstance(n, ir.Region | ir.Dot) and len(ir.loop_axes(n)) < 2 for n in loop.body)
 
 
 @contextlib.contextmanager

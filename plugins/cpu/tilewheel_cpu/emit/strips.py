@@ -9,12 +9,12 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from tilewheel import ir
-from tilewheel.ir import Axis, Node, Value
+from tilewheel.ir import Axis, Node, Value, bare
 
-from tilewheel_cpu.analysis.accesses import computed_inputs, density, loop_axes, walks_a_line
+from tilewheel_cpu.analysis.accesses import computed_inputs, density, walks_a_line
 from tilewheel_cpu.analysis.sums import may_be_long
 from tilewheel_cpu.emit import sums
-from tilewheel_cpu.emit.code import Code, bare
+from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.levels import repeat
 from tilewheel_cpu.emit.spellings import identity, memory_type, operation, to_memory, value_type
 from tilewheel_cpu.emit.vectors import Vectors
@@ -153,7 +153,7 @@ class _Strip(Vectors):
                 self._any(node)
             elif isinstance(node, Value) and node in self.code.plan.buffers:
                 self.declare(node, self.stored(node))
-            elif self.axis not in loop_axes(node):
+            elif self.axis not in ir.loop_axes(node):
                 if not isinstance(node, ir.Const):
                     self.position.statement(node)
             elif isinstance(node, ir.Store):

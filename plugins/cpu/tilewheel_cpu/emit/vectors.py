@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tilewheel import ir
-from tilewheel.ir import Axis, Value
+from tilewheel import analysis, ir
+from tilewheel.ir import Axis, Value, bare
 
-from tilewheel_cpu.analysis.accesses import direct_form, flag_condition, is_piecewise_straight, walks_a_line
-from tilewheel_cpu.emit.code import Code, bare
+from tilewheel_cpu.analysis.accesses import direct_form, is_piecewise_straight, walks_a_line
+from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.scalars import Position
 from tilewheel_cpu.emit.spellings import from_memory, memory_type, to_memory, value_type
 
@@ -141,7 +141,7 @@ class Vectors:
         code, memory, last = self.code, load.memory, len(load.indices) - 1
         if last and [*indices] == [last] and not is_piecewise_straight(load.indices[last], self.axis):
             row = load.indices[last - 1]
-            if isinstance(row, ir.Index) or row in code.levels:
+            if isinstance(row, ir.Index) or row in code.bounds.ranges:
                 lines, size = code.names.fresh("lines"), f"sizeof *{start} * {code.scalar(memory.extents[last])}"
                 code.line(f"const i64 {lines} = lines_to_fetch(job, {size}, {code.count(self.axis)});")
                 self.body.append(f"PREFETCH_ROW({start} + {code.stride(memory, last - 1)}, {self.at}, {lines});")
@@ -156,8 +156,8 @@ class Vectors:
     def scatter(self, store: ir.Store) -> None:
         """One test skips a vector whose lanes are all out of range. A flag takes one test for the whole row."""
         self.needs_lanes = True
-        if (condition := flag_condition(store, self.axis)) and condition in self.vectors:
-            site = self.code.scalar(ir.inputs(store.indices[0])[1])
+        if (flag := analysis.flag_of(store)) and self.axis in flag[0].axes and flag[0] in self.vectors:
+            condition, site = flag
             cell = f"{self.code.names.of(store.memory)}[{site} * {self.code.stride(store.memory, 0)}]"
             is_set = f"{self.is_any(condition)} && is_below({site}, {self.code.scalar(store.memory.extents[0])})"
             self.after.append(self.position.stored(store, is_set, cell, self.code.scalar(store.value)))

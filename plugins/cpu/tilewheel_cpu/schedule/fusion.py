@@ -9,7 +9,7 @@ from tilewheel import analysis, ir
 from tilewheel.analysis import are_same_cells, may_interleave
 from tilewheel.ir import Axis, Node, Value
 
-from tilewheel_cpu.analysis.accesses import Access, computed_inputs, density, fits_vectors, loop_axes
+from tilewheel_cpu.analysis.accesses import Access, computed_inputs, density, fits_vectors
 from tilewheel_cpu.analysis.costs import GATHER, cost_of
 from tilewheel_cpu.analysis.sharing import Sharing
 from tilewheel_cpu.schedule.layout import Layout
@@ -84,7 +84,9 @@ class Fusion:
             return False
         if not isinstance(node, ir.Load | ir.Store):
             return True
-        return node.memory not in self._sharing.atomic and fits_vectors(node, self._layout.vector_axis(loop_axes(node)))
+        return node.memory not in self._sharing.atomic and fits_vectors(
+            node, self._layout.vector_axis(ir.loop_axes(node))
+        )
 
     def _inputs(self, node: Node) -> tuple[Value, ...]:
         if node in self._strips:
@@ -130,7 +132,9 @@ class Fusion:
         """Whether it is a transposing load that one store takes as it is, so that it needs no tile."""
         match [*roots]:
             case [ir.Store(memory, indices) as store] if store.value is value and isinstance(value, ir.Load):
-                is_box = analysis.classify(store).kind is analysis.AccessKind.TENSOR and loop_axes(store) == value.axes
+                is_box = (
+                    analysis.classify(store).kind is analysis.AccessKind.TENSOR and ir.loop_axes(store) == value.axes
+                )
                 is_plain = memory.mode is ir.Mode.OUT and value.memory.mode is ir.Mode.IN and value not in indices
                 return bool(self._layout.crossing(value)) and is_box and is_plain
         return False
@@ -145,7 +149,7 @@ class Fusion:
         if cost <= CHEAP:
             return True
         is_guarded = isinstance(root, ir.Store) and root.memory in self._sharing.guarded
-        return is_alone and loop_axes(root) == value.axes and self.is_vector(root) and not is_guarded
+        return is_alone and ir.loop_axes(root) == value.axes and self.is_vector(root) and not is_guarded
 
     def expand(self, values: Iterable[Value]) -> tuple[list[Value], list[Value]]:
         """The inlined values that `values` are or need, in program order; and the others that those rest on."""
@@ -175,7 +179,7 @@ class Fusion:
                 continue
             if isinstance(node, ir.Const) and not node.axes:
                 continue
-            if isinstance(node, ir.Dot | ir.Take | ir.Sort) or not loop_axes(node):
+            if isinstance(node, ir.Dot | ir.Take | ir.Sort) or not ir.loop_axes(node):
                 steps.append(self._products[node] if isinstance(node, ir.Dot) else self._strips.get(node, node))
                 place = len(steps) - 1
             else:
@@ -185,7 +189,7 @@ class Fusion:
 
     def _join(self, root: Node, steps: list[Step], made_by: dict[Value, int]) -> int:
         """Adds `root` to a recent nest over the same axes, or to a new one. Returns that step's place."""
-        axes, is_vector = self._layout.sorted(loop_axes(root)), self.is_vector(root)
+        axes, is_vector = self._layout.sorted(ir.loop_axes(root)), self.is_vector(root)
         inlined, leaves = self.expand(self._inputs(root))
         ordered = [node for node in (*inlined, root) if isinstance(node, Access) and node.memory.mode is not ir.Mode.IN]
         # A reduction is complete only after its nest.

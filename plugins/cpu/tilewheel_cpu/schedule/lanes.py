@@ -9,7 +9,7 @@ from operator import itemgetter
 from tilewheel import analysis, ir, passes
 from tilewheel.ir import Axis, Loop, Node
 
-from tilewheel_cpu.analysis.accesses import density, is_piecewise_straight, line_along, loop_axes
+from tilewheel_cpu.analysis.accesses import density, is_piecewise_straight, line_along
 from tilewheel_cpu.analysis.costs import LANES, guessed_cycles
 from tilewheel_cpu.schedule.layout import choose_layout
 
@@ -98,7 +98,7 @@ def unroll_short_axes(program: ir.Program) -> ir.Program:
         if isinstance(level, ir.Tiles) and not level.axis.size and start == 0 and 0 < (stop or 0) <= _SHORT_AXIS:
             return unroll_short_axes(ir.with_axes(program, {level.axis: replace(level.axis, size=stop)}))
     for axis in ir.union_axes(ir.nodes_of(program, ir.Value)):
-        shapes = [axes for axes in map(loop_axes, ir.walk(program)) if axis in axes]
+        shapes = [axes for axes in map(ir.loop_axes, ir.walk(program)) if axis in axes]
         if axis.size is not None and 1 < axis.size <= _SHORT_AXIS and axis.size * len(shapes) <= _MOST_UNROLLED_NODES:
             layout, rank = choose_layout(program), max(map(len, shapes))
             is_outer = all(layout.vector_axis(axes) is not axis for axes in shapes if len(axes) == rank)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from tilewheel import analysis, ir
 from tilewheel.ir import Node, Value
 
-from tilewheel_cpu.analysis.accesses import loop_axes
 from tilewheel_cpu.analysis.accumulations import Accumulation, find_accumulations
 from tilewheel_cpu.analysis.coalescing import Coalescing, coalesce
 from tilewheel_cpu.analysis.costs import is_mostly_wide
@@ -122,16 +121,9 @@ def _rounded_products(program: ir.Program, fusion: Fusion) -> frozenset[Value]:
 
 def _running_reductions(program: ir.Program, layout: Layout) -> Iterator[tuple[Value, ir.Carry]]:
     """As of `total += x.sum(rows)` in a loop. So small tiles cost no more than large ones."""
-    readers = ir.users(program)
-    for loop in ir.nodes_of(program, ir.Loop):
-        for carry in (carry for carry in loop.carries if carry.inside.axes):
-            match ir.inputs(carry.update):
-                case [ir.Map(op, (carry.inside, ir.Reduce() as part) | (ir.Reduce() as part, carry.inside)) as join]:
-                    is_alone = all(len(readers[value]) == 1 for value in (carry.inside, part, join))
-                    is_alike = part.axes == join.axes and ir.REDUCTIONS[part.op].combine == op
-                    is_across = layout.vector_axis(part.source.axes) not in part.over
-                    if is_alone and is_alike and is_across and part in loop.body:
-                        yield part, carry
+    for part, found in analysis.carried_reductions(program).items():
+        if part.axes and found.fade is None and layout.vector_axis(part.source.axes) not in part.over:
+            yield part, found.carry
 
 
 def _strip_vectors(nest: Nest, fusion: Fusion, buffers: Mapping[Value, Buffer], is_wide: bool) -> int:
@@ -139,7 +131,7 @@ def _strip_vectors(nest: Nest, fusion: Fusion, buffers: Mapping[Value, Buffer], 
     reductions = [root for root in nest.roots if isinstance(root, ir.Reduce) and root.over == nest.axes[-2:-1]]
     others = [node for node in fusion.nodes(nest) if node not in reductions]
     is_made_of_tiles = all(
-        not set(nest.axes[-2:]) <= set(loop_axes(node)) and node not in nest.roots
+        not set(nest.axes[-2:]) <= set(ir.loop_axes(node)) and node not in nest.roots
         if isinstance(node, ir.Load)
         else isinstance(node, ir.Const | ir.Index | ir.Map) and node not in buffers
         for node in others

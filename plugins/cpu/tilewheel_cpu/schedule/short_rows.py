@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from tilewheel import analysis, ir, passes
 from tilewheel.ir import Axis, Node, Value
 
-from tilewheel_cpu.analysis.accesses import loop_axes
 from tilewheel_cpu.analysis.coalescing import Coalescing
 from tilewheel_cpu.analysis.costs import LANES, LONGEST_SHORT_ROW, cycles_of, guessed_elements
 from tilewheel_cpu.schedule.lanes import widen_ranges
@@ -104,7 +103,7 @@ def _busiest_axis(program: ir.Program, layout: Layout) -> Axis | None:
     """The vector axis of most of the work that has several axes."""
     cycles: dict[Axis, float] = {}
     for node, elements in guessed_elements(program):
-        if len(axes := loop_axes(node)) > 1:
+        if len(axes := ir.loop_axes(node)) > 1:
             along = layout.vector_axis(axes)
             cycles[along] = cycles.get(along, 0) + elements * cycles_of(node, along)
     return max(cycles, key=cycles.__getitem__, default=None)

@@ -17,7 +17,6 @@ from tilewheel_cpu.analysis.accesses import (
     fits_vectors,
     index_inputs,
     line_along,
-    loop_axes,
 )
 from tilewheel_cpu.analysis.costs import LANES, REGISTERS
 from tilewheel_cpu.schedule.layout import Layout
@@ -71,7 +70,7 @@ def find_strip_loops(block: ir.Block, layout: Layout, is_wide: bool) -> Iterator
 def _in_strips(loop: ir.Loop, layout: Layout, is_wide: bool) -> StripLoop | None:
     nodes = list(ir.walk([loop]))
     carries = [carry.inside for inner in ir.nodes_of([loop], ir.Loop) for carry in inner.carries]
-    axes = layout.sorted(axis for node in (*nodes, *carries) for axis in loop_axes(node))
+    axes = layout.sorted(axis for node in (*nodes, *carries) for axis in ir.loop_axes(node))
     carried = [value for value in carries if axes and axes[-1] in value.axes]
     if not carried or any(value.dtype is ir.f32 and value.axes and value not in carried for value in carries):
         return None
@@ -80,7 +79,9 @@ def _in_strips(loop: ir.Loop, layout: Layout, is_wide: bool) -> StripLoop | None
         return None
     # Along an empty axis no strip runs, and so none could give a result or make a store that lacks it.
     outcomes = [*ir.results(loop), *ir.nodes_of([loop], ir.Store)]
-    if any(axis.extent is not None and not axis.size and axis not in loop_axes(n) for axis in axes for n in outcomes):
+    if any(
+        axis.extent is not None and not axis.size and axis not in ir.loop_axes(n) for axis in axes for n in outcomes
+    ):
         return None
     defined = {value for node in nodes for value in (*ir.results(node), *ir.bound_inside(node))}
     accesses = [node for node in nodes if isinstance(node, ir.Load | ir.Store)]
@@ -88,7 +89,7 @@ def _in_strips(loop: ir.Loop, layout: Layout, is_wide: bool) -> StripLoop | None
         return None
     vectors = vectors_for(carried, along, is_wide)
     for node, around in ir.walk_nested([loop]):
-        if isinstance(node, ir.Load | ir.Store) and along in loop_axes(node):
+        if isinstance(node, ir.Load | ir.Store) and along in ir.loop_axes(node):
             line = line_along(node, along)
             if not fits_vectors(node, along) or (not is_whole_tile and _streams(node, along, around)):
                 return None

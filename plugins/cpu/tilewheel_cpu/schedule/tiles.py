@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tilewheel import ir
 from tilewheel.ir import Axis
 
-from tilewheel_cpu.analysis.accesses import line_along, loop_axes
+from tilewheel_cpu.analysis.accesses import line_along
 from tilewheel_cpu.analysis.costs import CACHE_LINE, GATHER, L1, L2, PAGE, cost_of, crosses_rows
 from tilewheel_cpu.schedule.planning import Plan
 
@@ -88,7 +88,7 @@ def find_footprints(plan: Plan) -> dict[tuple[Axis, ...], float]:
         stored[frozenset(buffer.axes)] += max(buffer.dtype.bits / 8, WORD) / 2
     footprints: dict[tuple[Axis, ...], float] = {}
     for node in ir.walk(plan.program):
-        if (axes := loop_axes(node)) and not isinstance(node, ir.Dot):
+        if (axes := ir.loop_axes(node)) and not isinstance(node, ir.Dot):
             is_held = isinstance(node, ir.Load | ir.Store) or (
                 node in plan.buffers and ir.results(node)[0].axes == axes
             )
@@ -112,7 +112,7 @@ def find_limits(plan: Plan) -> dict[Axis, Limits]:
 
 def _plain_limits(plan: Plan) -> dict[Axis, Limits]:
     nodes = list(ir.walk(plan.program))
-    shapes = [axes for axes in dict.fromkeys(map(loop_axes, nodes)) if axes]
+    shapes = [axes for axes in dict.fromkeys(map(ir.loop_axes, nodes)) if axes]
     reductions = [node for node in nodes if isinstance(node, ir.Reduce) and node not in plan.running]
     limits = {axis: _REDUCED_OUTER for node in reductions for axis in node.over}
     outer = {axis for axes in shapes for axis in plan.layout.sorted(axes)[:-1]}
@@ -122,8 +122,8 @@ def _plain_limits(plan: Plan) -> dict[Axis, Limits]:
             limits = {axis: _SHARING_OUTER for axes in larger for axis in axes if axis in outer - {*nest.axes}} | limits
     inner = {axis for axes in shapes for axis in axes if axis not in outer}
     limits |= {axis: REDUCED_VECTOR if axis in limits else VECTOR for axis in inner}
-    for access in (node for node in nodes if isinstance(node, ir.Load | ir.Store) and len(loop_axes(node)) > 1):
-        if line_along(access, last := plan.layout.vector_axis(loop_axes(access))) and crosses_rows(access, last):
+    for access in (node for node in nodes if isinstance(node, ir.Load | ir.Store) and len(ir.loop_axes(node)) > 1):
+        if line_along(access, last := plan.layout.vector_axis(ir.loop_axes(access))) and crosses_rows(access, last):
             limits[last] = GATHERED
     for nest in plan.nests:
         if nest.crossing:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tilewheel.ir import DTYPES, DType, Location, c_string, source_note
+from tilewheel.ir import DTYPES, DType, Location, source_note
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|"(?:\\.|[^"\\])*"')
 _DEFINED = re.compile(r"#define (\w+)|typedef [^;]*?(\w+);|struct [^{]*?(\w+) \{|\b(tw_\w+)\(")
@@ -49,25 +49,8 @@ def identifiers(text: str) -> list[str]:
     return list(dict.fromkeys(re.findall(r"\b[A-Za-z_]\w*", _COMMENT_OR_STRING.sub("", text))))
 
 
-def bare(expression: str) -> str:
-    """`expression` without parentheses around the whole."""
-    depth = 0
-    for character in expression[:-1]:
-        depth += (character == "(") - (character == ")")
-        if depth == 0:
-            return expression
-    return expression[1:-1] if expression.startswith("(") else expression
-
-
 def all_of(conditions: list[str]) -> str:
     return " && ".join(dict.fromkeys(conditions))
-
-
-def printf_arguments(texts: Sequence[str], fields: Sequence[tuple[str, DType, str]], long: str, end: str) -> str:
-    """The format and the values for `Dialect.print_line`. `long` marks a 64-bit integer, and `end` closes the line."""
-    specs = [f"%{spec[:-1]}{long * (dtype.is_integer and dtype.bits == 64)}{spec[-1]}" for spec, dtype, _ in fields]
-    pattern = "".join(text.replace("%", "%%") + spec for text, spec in zip(texts, [*specs, end], strict=True))
-    return ", ".join([c_string(pattern), *(value for *_, value in fields)])
 
 
 class Library:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import ClassVar, Literal
 
-from tilewheel.ir import DType, Number, boolean, f32, f64
+from tilewheel.ir import DType, Number, bare, boolean, f32, f64
 
-from tilewheel_simt.dialect.code import Library, bare, identifiers, integer_literal
+from tilewheel_simt.dialect.code import Library, identifiers, integer_literal
 
 PORTABLE_HEADER = resources.files(__package__).joinpath("portable.h").read_text()
 

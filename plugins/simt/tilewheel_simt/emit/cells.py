@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewheel import analysis, ir
+from tilewheel.ir import bare
 
-from tilewheel_simt.dialect.code import bare
 from tilewheel_simt.dialect.spelling import Space
 from tilewheel_simt.emit.values import Values
 from tilewheel_simt.layout.bits import (

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewheel import ir
+from tilewheel.ir import bare
 
-from tilewheel_simt.dialect.code import all_of, bare
+from tilewheel_simt.dialect.code import all_of
 from tilewheel_simt.emit.carries import Carries
 from tilewheel_simt.emit.interior import interior
 from tilewheel_simt.emit.long_rows import aligned_tiles, last_pass

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewheel import ir
+from tilewheel.ir import bare
 
-from tilewheel_simt.dialect.code import all_of, bare
+from tilewheel_simt.dialect.code import all_of
 from tilewheel_simt.emit.values import Values
 from tilewheel_simt.layout.bits import (
     LANE_BITS,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewheel import ir
+from tilewheel.ir import bare
 
-from tilewheel_simt.dialect.code import all_of, bare
+from tilewheel_simt.dialect.code import all_of
 from tilewheel_simt.emit.cells import Cells
 from tilewheel_simt.emit.fusion import fused
 from tilewheel_simt.emit.values import Values

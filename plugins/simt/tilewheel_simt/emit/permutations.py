@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewheel import analysis, ir
+from tilewheel.ir import bare
 
-from tilewheel_simt.dialect.code import all_of, bare
+from tilewheel_simt.dialect.code import all_of
 from tilewheel_simt.emit.exchange import partners
 from tilewheel_simt.emit.values import Values
 from tilewheel_simt.layout.bits import Bit, Layout, Position, Tile, counted, gather, thread_position

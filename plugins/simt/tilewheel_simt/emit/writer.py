@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewheel import ir
-from tilewheel.ir import Axis, DType
+from tilewheel.ir import Axis, DType, bare
 
-from tilewheel_simt.dialect.code import Code, all_of, bare
+from tilewheel_simt.dialect.code import Code, all_of
 from tilewheel_simt.dialect.spelling import Space
 from tilewheel_simt.layout.bits import (
     Bit,

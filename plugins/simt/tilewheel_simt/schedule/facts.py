@@ -61,13 +61,11 @@ def _written_out(offset: analysis.Polynomial) -> analysis.Polynomial:
     return offset
 
 
-class Facts:
+class Facts(analysis.LoopBounds):
     def __init__(self, schedule: Schedule) -> None:
+        super().__init__(schedule.program)
         self.schedule = schedule
-        self.levels = ir.tile_levels(schedule.program)
         self.host = host_expressions(schedule.program)
-        levels = [level for node in ir.walk(schedule.program) for level in ir.levels(node)]
-        self.ranges: dict[Value, ir.Range] = {level.counter: level for level in levels if isinstance(level, ir.Range)}
 
     def is_always_full(self, axis: Axis) -> bool:
         """Whether every tile along `axis` fills its capacity."""
@@ -224,19 +222,6 @@ class Facts:
             return (f"packed({place}, {size})",)
         return (f"aligned({place}, {self.schedule.case.dimension(memory)}, {size})",)
 
-    def is_within(self, index: Value, extent: Value) -> bool:
-        """Whether `index` is in range wherever its lanes are."""
-        index = analysis.without_exact_casts(index)
-        if isinstance(index, Index) and index.part == "lanes":
-            return self._stays_below(index.axis, extent)
-        if level := self.ranges.get(index):
-            is_forward = (ir.constant(level.step) or 0) > 0 and self._is_natural(level.start)
-            return is_forward and self._at_most(level.stop, extent)
-        if isinstance(index, Map) and index.op == "mod" and (ir.constant(index.args[1]) or 0) > 0:
-            return self._at_most(index.args[1], extent)
-        number, size = ir.constant(index), ir.constant(extent)
-        return number is not None and size is not None and 0 <= number < size
-
     def peeled(self, index: Value) -> tuple[Value, Value | int]:
         """An index as a value and a scalar or small number. If their sum would wrap, it is out of range either way."""
         base, offset = index, 0
@@ -254,25 +239,5 @@ class Facts:
     def _counts_up(self, value: Value) -> bool:
         """Whether it is an axis's indices or a counter, and never negative."""
         if level := self.ranges.get(value):
-            is_forward = (ir.constant(level.step) or 0) > 0 and self._is_natural(level.start)
-            return is_forward and value.dtype is ir.i32 and not self._has_dots
-        return isinstance(value, Index) and value.part == "lanes" and self._is_natural(value)
-
-    def _stays_below(self, axis: Axis, extent: Value) -> bool:
-        if axis.extent:
-            return self._at_most(axis.extent, extent)
-        return self._is_natural(self.levels[axis].start) and self._at_most(self.levels[axis].stop, extent)
-
-    def _is_natural(self, value: Value) -> bool:
-        if isinstance(value, Index):
-            return bool(value.axis.extent) or self._is_natural(self.levels[value.axis].start)
-        number = ir.constant(value)
-        return number is not None and number >= 0
-
-    def _at_most(self, value: Value, extent: Value) -> bool:
-        if isinstance(value, Map) and value.op == "minimum":
-            return any(self._at_most(arg, extent) for arg in value.args)
-        if isinstance(value, Index):
-            return self._at_most(value.axis.extent or self.levels[value.axis].stop, extent)
-        number, size = ir.constant(value), ir.constant(extent)
-        return value is extent or (number is not None and size is not None and number <= size)
+            return self.counts_up(level) and value.dtype is ir.i32 and not self._has_dots
+        return isinstance(value, Index) and value.part == "lanes" and self.is_natural(value)

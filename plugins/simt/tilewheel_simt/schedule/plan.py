@@ -6,13 +6,14 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from tilewheel import analysis, ir
+from tilewheel.analysis import Gathering, carried_reductions
 from tilewheel.ir import Map, Value
 
 from tilewheel_simt.schedule.approximation import approximate_values, exponents
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.margins import Margins, find_margins
 from tilewheel_simt.schedule.placement import Placement
-from tilewheel_simt.schedule.sums import Gathering, carried_reductions, long_products, long_sums
+from tilewheel_simt.schedule.sums import long_products, long_sums
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.cases import main_accesses
 

@@ -2,48 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tilewheel import analysis, ir, passes
 
 ACCURATE_DEPTH = 1024
 """Terms of one sign over which a unit that truncates stays within 10⁻⁵."""
-
-
-@dataclass(frozen=True)
-class Gathering:
-    """A carry that only gathers a reduction, after any `fade`. Its threads meet once, after the loop."""
-
-    carry: ir.Carry
-    fade: ir.Value | None
-
-
-def carried_reductions(program: ir.Program) -> dict[ir.Reduce, Gathering]:
-    users = ir.users(program)
-    found: dict[ir.Reduce, Gathering] = {}
-    for loop in ir.nodes_of(program, ir.Loop):
-        for carry in loop.carries:
-            update = carry.update
-            parts = [
-                x for x in ir.inputs(update) if isinstance(x, ir.Reduce) and x in loop.body and x.axes == update.axes
-            ]
-            if not (isinstance(update, ir.Map) and len(update.args) == 2 and len(parts) == 1):
-                continue
-            part, kept = parts[0], update.args[update.args[0] is parts[0]]
-            row, fade = ir.REDUCTIONS[part.op], _fade(loop, carry, kept, part)
-            is_private = all(len(users[value]) == 1 for value in (carry.inside, kept, part, update))
-            if is_private and row.combine == update.op and not row.result and (kept is carry.inside or fade):
-                found[part] = Gathering(carry, fade)
-    return found
-
-
-def _fade(loop: ir.Loop, carry: ir.Carry, kept: ir.Value, part: ir.Reduce) -> ir.Value | None:
-    """What a sum from 0 is multiplied by before it gains `part`. Without dots, such a sum is compensated instead."""
-    is_sum = part.op == "sum" and isinstance(carry.initial, ir.Const) and carry.initial.value == 0
-    if not (is_sum and isinstance(kept, ir.Map) and kept.op == "mul" and carry.inside in kept.args):
-        return None
-    fade = kept.args[kept.args[0] is carry.inside]
-    return fade if ir.nodes_of(loop.body, ir.Dot) and fade in loop.body[: loop.body.index(part)] else None
 
 
 def long_sums(program: ir.Program) -> set[ir.Carry]:
@@ -54,14 +16,7 @@ def long_sums(program: ir.Program) -> set[ir.Carry]:
             continue
         if ir.nodes_of(loop.body, ir.Dot) or not any(node.axes for node in ir.nodes_of(loop.body, ir.Value)):
             continue
-        effects = [each for each in ir.walk_nested(loop.body) if isinstance(each[0], ir.Store | ir.Atomic | ir.Print)]
-        seen = [value for node, around in effects for value in (*ir.inputs(node), *sum(map(ir.controls, around), ()))]
-        dependence = analysis.Dependence((loop,))
-        for carry, kind in analysis.classify_carries(loop).items():
-            others = [other.update for other in loop.carries if other is not carry]
-            is_sum = kind == analysis.Fold("add") and carry.inside.dtype is ir.f32
-            if is_sum and dependence.on([carry.inside]).isdisjoint((*seen, *others)):
-                found.add(carry)
+        found |= {each.carry for each in analysis.carried_sums(loop) if each.is_private and each.fade is None}
     return found
 
 

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewheel import analysis, ir
+from tilewheel.analysis import carried_reductions
 from tilewheel.ir import Axis, Value
 
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.margins import find_margins
 from tilewheel_simt.schedule.placement import Frame, Placement
-from tilewheel_simt.schedule.sums import carried_reductions
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.cases import AccessNode
 from tilewheel_simt.variants.levels import GridLevel, gathered_levels, ordered_levels
