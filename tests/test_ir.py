@@ -1,5 +1,6 @@
 """The analyses that backends share, and the verifier's hold on passes."""
 
+import weakref
 from dataclasses import replace
 from random import Random
 
@@ -154,3 +155,16 @@ def test_a_widened_range_means_the_same():
 def test_a_dim_of_too_many_values_is_refused_at_once():
     with pytest.raises(tw.KernelError, match="limit of 4096 values"):
         tw.Dim("D", one_of=range(10**9))
+
+
+def test_an_analysis_runs_once_for_each_program_and_keeps_none_alive():
+    runs = []
+    count = ir.once_for_each_program(lambda program: runs.append(program.name) or len(list(ir.walk(program))))
+    program = replace(program_of("transpose"))
+    emptied = replace(program, grid=replace(program.grid, body=()))
+    assert count(program) == count(program) > count(emptied)
+    assert len(runs) == 2
+    analysis.Dependence(program)
+    alive = weakref.ref(program)
+    del program
+    assert alive() is None

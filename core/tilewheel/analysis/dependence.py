@@ -29,34 +29,46 @@ from tilewheel.ir import (
 
 Source = Value | Axis
 Point = TypeVar("Point")
+Edges = Mapping[Source, list[Source]]
+
+
+def _edges(scope: Program | ir.Block, also: Mapping[Source, Iterable[Source]] | None = None) -> tuple[Edges, Edges]:
+    """To what depends on each source, and back."""
+    dependents: dict[Source, list[Source]] = defaultdict(list)
+    sources: dict[Source, list[Source]] = defaultdict(list)
+
+    def add(dependent: Source, own: Iterable[Source]) -> None:
+        for source in own:
+            dependents[source].append(dependent)
+            sources[dependent].append(source)
+
+    for dependent, own in (also or {}).items():
+        add(dependent, own)
+    for node in walk(scope):
+        if isinstance(node, Value):
+            add(node, (node.axis,) if isinstance(node, Index) else (*inputs(node), *node.axes))
+        for level in levels(node):
+            if isinstance(level, Tiles | Range):
+                add(level_variable(level), bounds(level))
+        if isinstance(node, Loop):
+            for carry in node.carries:
+                add(carry.inside, (carry.initial, carry.update))
+                add(carry.result, (carry.inside, *controls(node)))
+        elif isinstance(node, If):
+            for merge in node.merges:
+                add(merge.result, (merge.then, merge.otherwise, node.condition))
+    return dependents, sources
+
+
+_program_edges = ir.once_for_each_program(_edges)
 
 
 class Dependence:
     """What values are computed from, through arithmetic, loads, carries, loop bounds and conditions."""
 
     def __init__(self, program: Program | ir.Block, also: Mapping[Source, Iterable[Source]] | None = None) -> None:
-        self._dependents: dict[Source, list[Source]] = defaultdict(list)
-        self._sources: dict[Source, list[Source]] = defaultdict(list)
-        for dependent, sources in (also or {}).items():
-            self._add(dependent, sources)
-        for node in walk(program):
-            if isinstance(node, Value):
-                self._add(node, (node.axis,) if isinstance(node, Index) else (*inputs(node), *node.axes))
-            for level in levels(node):
-                if isinstance(level, Tiles | Range):
-                    self._add(level_variable(level), bounds(level))
-            if isinstance(node, Loop):
-                for carry in node.carries:
-                    self._add(carry.inside, (carry.initial, carry.update))
-                    self._add(carry.result, (carry.inside, *controls(node)))
-            elif isinstance(node, If):
-                for merge in node.merges:
-                    self._add(merge.result, (merge.then, merge.otherwise, node.condition))
-
-    def _add(self, dependent: Source, sources: Iterable[Source]) -> None:
-        for source in sources:
-            self._dependents[source].append(dependent)
-            self._sources[dependent].append(source)
+        edges = _program_edges(program) if isinstance(program, Program) and not also else _edges(program, also)
+        self._dependents, self._sources = edges
 
     def on(self, sources: Iterable[Source]) -> set[Source]:
         """`sources` and all that depends on any of them."""

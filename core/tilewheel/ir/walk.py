@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from tilewheel.ir.nodes import (
     Atomic,
@@ -45,6 +47,7 @@ from tilewheel.ir.nodes import (
 from tilewheel.ir.sequence import Allocate, Launch, Require
 
 NodeT = TypeVar("NodeT", bound=Node)
+Found = TypeVar("Found")
 Region = Grid | Loop | If
 
 
@@ -158,13 +161,37 @@ def loop_axes(node: Node) -> tuple[Axis, ...]:
     return () if isinstance(node, Region) else union_axes((*inputs(node), *results(node)))
 
 
+def once_for_each_program(find: Callable[[Program], Found]) -> Callable[[Program], Found]:
+    """Remembers what an analysis found while its program lives. That may neither be changed nor hold the program."""
+    known: WeakKeyDictionary[Program, Found] = WeakKeyDictionary()
+
+    @functools.wraps(find)
+    def remembering(program: Program) -> Found:
+        try:
+            return known[program]
+        except KeyError:
+            pass
+        return known.setdefault(program, find(program))
+
+    return remembering
+
+
 def walk(scope: Program | Sequence[Node]) -> Iterator[Node]:
     """Every node in program order, a region before its contents."""
-    for node in _outermost(scope):
+    return iter(_all_nodes(scope)) if isinstance(scope, Program) else _walk_block(scope)
+
+
+@once_for_each_program
+def _all_nodes(program: Program) -> tuple[Node, ...]:
+    return tuple(_walk_block(_outermost(program)))
+
+
+def _walk_block(block: Sequence[Node]) -> Iterator[Node]:
+    for node in block:
         yield node
         if isinstance(node, Region):
-            for block in blocks(node):
-                yield from walk(block)
+            for inner in blocks(node):
+                yield from _walk_block(inner)
 
 
 def nodes_of(scope: Program | Sequence[Node], *kinds: type[NodeT]) -> list[NodeT]:
