@@ -10,6 +10,7 @@ import tilewheel as tw
 import tilewheel_dm as dm
 from tilewheel.frontend import trace
 from tilewheel.testing import build_package
+from tilewheel_dm.vendor import hints
 
 from benchmarks import dm as benchmark
 
@@ -111,6 +112,15 @@ def test_attention_compiles_to_a_binary(vendor, examples, heads, length, size, d
 def test_attention_is_near_the_vendors_estimate(vendor):
     (found,) = benchmark.compare(["attention"])
     assert 0 < found.ours <= 1.2 * found.theirs
+
+
+def test_the_vendor_is_asked_once_about_each_hint(examples, monkeypatch):
+    asked = []
+    monkeypatch.setattr(hints, "cycles", lambda tcl: asked.append(tcl) or 1000)
+    program = trace(examples.matmul, {"M": 256, "N": 256, "K": 256, "T": tw.bf16}).program
+    for hook in (dm.printed_kernels, dm.lower):
+        hook(program, dm.target(None), {"hints": True})
+    assert len(asked) == len(set(asked)) == 4
 
 
 @pytest.mark.full
