@@ -43,6 +43,15 @@ def product(a: bf16[M, K], b: bf16[K, N], out: Out[bf16[M, N]]):
 
 
 @kernel
+def strided(a: bf16[M, K], b: bf16[K, N], step: i32, out: Out[bf16[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        acc = zeros(m, n)
+        for k in tiles(K):
+            acc += padded(a, 0)[m * step, k] @ b[k, n]
+        out[m, n] = acc
+
+
+@kernel
 def windowed(a: bf16[M, K], b: bf16[K, N], share: f32, out: InOut[bf16[M, N]]):
     for m, n in grid(tiles(i32(M * share)), tiles(N)):
         acc = zeros(m, n)
@@ -92,6 +101,11 @@ def test_a_gpu_says_its_path_blocks_and_tiles(explain):
     assert "fed by the copy engine from padded copies of a" in odd and "slow" not in odd
     odd = explain("product", "cuda:sm_80", "M=4096", "N=4096", "K=4095")
     assert "rows of `a` have 8,190 bytes, no multiple of 16" in odd
+
+
+def test_a_step_that_the_call_gives_decides_how_a_side_is_fetched(explain):
+    near, far = (explain("strided", "cuda:sm_90a", f"step={step}", "M=4096", "N=4096", "K=4096") for step in (2, 9))
+    assert "copy engine" in near and "copy engine" not in far
 
 
 def test_a_bound_that_the_launcher_cannot_work_out_does_not_shrink_the_tiles(explain):

@@ -90,7 +90,7 @@ def _walks(facts: Facts, access: ir.Load | ir.Store) -> dict[ir.Axis, tuple[int,
             is_known = step.constant > 0 if step.constant is not None else all(x in facts.host for x in step.values)
             if axis in walks or not is_known or sum(len(factors) for _, factors in step.terms) > 1:
                 return None
-            walks[axis] = place, step.text(lambda value: f"(int64_t){facts.host[value]}")
+            walks[axis] = place, step.text(lambda value: f"wrap32({facts.host[value]})")
     return walks
 
 
