@@ -20,12 +20,16 @@ def ends_narrow(program: ir.Program, value: Value) -> bool:
     """Whether all that comes of it is stored as floats of 16 bits or fewer, whose rounding hides its last bits."""
     later = Dependence(program).on([value])
     for node in ir.walk(program):
-        is_narrow = isinstance(node, ir.Store) and node.memory.dtype.is_float and node.memory.dtype.bits <= 16
+        is_narrow = isinstance(node, ir.Store) and _rounds(node.memory)
         if isinstance(node, ir.Store | ir.Atomic | ir.Print) and not (is_narrow or later.isdisjoint(ir.inputs(node))):
             return False
         if isinstance(node, ir.Region) and not later.isdisjoint(ir.controls(node)):
             return False
     return True
+
+
+def _rounds(memory: ir.Memory) -> bool:
+    return memory.ends_narrow or (memory.dtype.is_float and memory.dtype.bits <= 16)
 
 
 def is_thin(dot: Dot, single: ir.Axis | None) -> bool:

@@ -147,6 +147,8 @@ class Memory:
     location: Location = field(repr=False)
     is_room: bool = field(default=False, kw_only=True)
     """Whether a pass made it, to hold a tile that one instance reads at other positions."""
+    ends_narrow: bool = field(default=False, kw_only=True)
+    """Whether all that later launches make of its cells is rounded to 16 bits or fewer."""
 
 
 @dataclass(frozen=True, eq=False)

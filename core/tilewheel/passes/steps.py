@@ -126,9 +126,8 @@ def _with_own_arguments(draft: Program, declared: int, modes: Mapping[Memory, Mo
     for memory in memories:
         mode = memory.mode if memory in keeps else _mode_of_use(draft, memory, modes.get(memory, memory.mode))
         extents = copy(memory.extents)
-        copy.copies[memory] = ir.GlobalOperand(
-            names[memory], memory.dtype, mode, memory.shape, extents, memory.location, is_room=memory.is_room
-        )
+        own = ir.GlobalOperand(names[memory], memory.dtype, mode, memory.shape, extents, memory.location)
+        copy.copies[memory] = replace(own, is_room=memory.is_room, ends_narrow=memory.ends_narrow)
     (grid,) = copy.block([draft.grid])
     program = replace(
         draft,

@@ -120,9 +120,11 @@ class _Writer:
 
     def keep(self, unit: Node, values: Sequence[Value]) -> None:
         host = self.host
+        ends_narrow = self.cut.has_products and all(analysis.ends_narrow(self.program, x) for x in ir.results(unit))
         for value in values:
             extents = self.laid_out(value.axes, self.cut.count, map(self.extent, self.cells(value.axes)))
             room = scratch_like(f"{value.name or 'partial'}_parts", value.dtype, extents, unit.location)
+            room = replace(room, ends_narrow=ends_narrow)
             host.emit(ir.Allocate(room, location=unit.location))
             self.rooms.setdefault(unit, []).append((room, value.axes))
             store = functools.partial(self.new.store, room, self.indices(value.axes, self.part), value)
