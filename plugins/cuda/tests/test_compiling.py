@@ -108,7 +108,7 @@ def test_an_f32_dot_is_not_tf32_unless_asked():
     ("name", "fixed", "only", "instructions"),
     [
         ("matmul", {}, "pipeline0", ["m64n256k16", "multicast::cluster", "setmaxnreg", "tensor.2d.global.shared"]),
-        ("linear_gelu", {}, "pipeline2", ["bar.arrive"]),
+        ("linear_gelu", {}, "pipeline1", ["bar.arrive"]),
         ("linear_int8", {}, "pipeline0", ["tensor.2d.shared", "sub.rn.bf16x2", "stmatrix"]),
         ("causal_attention", {"D": 128}, "pipeline0", ["tensor.4d.shared", "wgmma.wait_group.sync.aligned 1"]),
         ("paged_decode", {"D": 128}, "pipeline1", ["cp.async.cg"]),
@@ -175,7 +175,7 @@ def test_the_rows_of_groups_are_dealt_to_all_blocks():
 def test_a_strided_window_is_a_box_while_the_engine_can_step_so_far(examples):
     kernels, tables = printed(examples["conv2d"], T=tw.bf16)
     assert any(text.startswith(": b = 8,") for text in kernels)
-    assert "apart[1] = (int64_t)scalar(0);" in tables and "(int64_t)scalar(0) <= 8" in tables
+    assert "apart[1] = wrap32(scalar(0));" in tables and "wrap32(scalar(0)) <= 8" in tables
 
 
 def test_only_an_exclusive_operand_that_is_written_whole_goes_uncleared():
@@ -294,8 +294,28 @@ def test_small_instances_share_a_block_and_scatters_add_vectors():
 
 def test_parts_of_a_product_have_fewer_tilings_and_a_square_one_for_each_transposed_side(examples):
     parts, *_, whole, _ = tw.printed_kernels(examples["matmul"], "cuda:sm_90a", T=tw.bf16)
-    assert "m = 256" in whole.source and "m = 256" not in parts.source
+    assert "n = 256" in whole.source and "n = 256" not in parts.source
     assert parts.source.count("// Tiles: m = 128, n = 128") == 3
+
+
+@pytest.mark.parametrize(("name", "is_wide"), [("linear", False), ("wide_linear", True)])
+def test_parts_set_their_high_halves_aside_only_for_a_wide_result(name, is_wide):
+    (choice,) = PRODUCTS[name].signature.choices
+    parts = tw.printed_kernels(PRODUCTS[name], "cuda:sm_80", ONE_TILING, **{choice: tw.bf16})[0]
+    assert "_parts" in parts.source and ("u32 high_" in parts.source) == is_wide
+
+
+@pytest.mark.parametrize(("name", "operands"), [("matmul", "01"), ("linear_gelu", "1"), ("linear_int8", "")])
+def test_a_layers_input_gets_no_transposed_kernels(examples, name, operands):
+    tables = tw.printed_kernels(examples[name], "cuda:sm_90a", ONE_TILING, T=tw.bf16)[-1].source
+    assert set(re.findall(r"mappable\((\d)\)\s+&& aligned\(\1, 0, 16\)", tables)) == set(operands)
+
+
+@pytest.mark.parametrize(("name", "count"), [("matmul", 3), ("linear", 4)])
+def test_only_an_extent_that_the_copies_leave_free_gets_a_kernel_without_vectors(name, count):
+    """Each has one kernel for its sides as they are written, and one for each transposed."""
+    device = tw.printed_kernels(PRODUCTS[name], "cuda:sm_80", ONE_TILING, Any=tw.bf16)[-2]
+    assert device.source.count("_pipeline") == count
 
 
 def test_attention_of_a_fixed_width_spends_little_on_calls_that_are_not_aligned(examples):

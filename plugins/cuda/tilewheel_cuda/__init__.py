@@ -134,7 +134,7 @@ def lower(program: ir.Program, target: CudaTarget, options: Options) -> NativeAr
     shared = [Source(f"{stem}.c", _host_file(f"{stem}.c"), flags) for stem in stems]
     headers = (f"{stem}.h" for stem in (*stems, "tilewheel_cuda_tables"))
     return NativeArtifact(
-        (Source(tables.name, tables.source, ("-O2",)), *shared),
+        (Source(tables.name, tables.source, ("-O1",)), *shared),
         {name: _host_file(name) for name in headers},
         blobs,
         ("-ldl", "-lpthread"),

@@ -81,9 +81,10 @@ def pipelined_launches(program: ir.Program, machine: Machine, chip: Chip, settin
 
 
 def _units(program: ir.Program, machine: Machine, chip: Chip, settings: Settings) -> tuple[Unit, ...]:
-    """wgmma takes 8-bit floats only where a rounding hides the bits that it drops."""
+    """wgmma takes 8-bit floats only where a rounding hides the bits that it drops. A split is quicker without it."""
     dots, shapes = ir.nodes_of(program, ir.Dot), usable_shapes(chip, settings, "wgmma")
-    if settings.exact_math or not all(analysis.ends_narrow(program, dot) for dot in dots if has_short_sums(dot)):
+    is_hidden = all(analysis.ends_narrow(program, dot) for dot in dots if has_short_sums(dot))
+    if settings.exact_math or not is_hidden or any(operand.ends_narrow for operand in program.operands):
         shapes = tuple(shape for shape in shapes if shape.operand.is_integer or shape.operand.bits > 8)
     splits = all(dot.left.dtype is ir.f32 for dot in dots) and not (settings.exact_math or analysis.is_chained(program))
     return Wgmma(shapes), *machine.units, *[SplitWgmma(shapes)] * splits
@@ -113,6 +114,8 @@ def _schedules(
 ) -> Iterator[Schedule]:
     """Ever smaller ones whose results fit the registers, with a second warpgroup if there are rows or need for it."""
     is_delayed = any(find_delay(loop, ir.users(program)) for loop in ir.nodes_of(program, ir.Loop))
+    # Left to itself, NVVM unrolls a short loop of products four times, and takes twice as long over the kernel.
+    loops = [loop.over for loop in ir.nodes_of(program, ir.Loop) if ir.nodes_of(loop.body, ir.Dot)]
     for blocking in Blocking(tiling.rows, tiling.columns, tiling.depth).shrinking():
         if blocking.rows < min(64, tiling.rows):
             return
@@ -121,7 +124,10 @@ def _schedules(
         counts = [2] * (not (tiling.ping_pong and is_wgmma) and (has_rows or blocking.columns <= 64))
         counts = counts if counts and has_rows else [1, *counts]
         for count in counts:
-            chosen = choose_schedule(program, machine, case, replace(blocking, threads=count * WARPGROUP))
+            chosen = (
+                pair if count == 2 else choose_schedule(program, machine, case, replace(blocking, threads=WARPGROUP))
+            )
+            chosen = replace(chosen, unrolled=dict.fromkeys(loops, 1))
             if _registers(chosen, with_side=is_delayed or not is_wgmma) <= registers:
                 yield with_whole_words(chosen) if is_wgmma and is_sliced(chosen) and blocking.columns == 16 else chosen
 

@@ -96,8 +96,16 @@ def print_pipeline(consumer: Consumer, name: str) -> Launch:
     maps += [f"i32 {each.map.flag}" for each in boxes if each.map.conditions]
     signature = functools.partial(dialect.head, bounds=bounds, more=maps)
     kernel = assemble(consumer, name, offered, threads, design.cluster, signature)
-    has_vectors = any(axis.extent is None or axis.size is None for axis, _ in consumer.together)
-    return Launch(kernel, tuple(each.map for each in boxes), dealing, design.resident, estimate(consumer), has_vectors)
+    maps_used = tuple(each.map for each in boxes)
+    return Launch(kernel, maps_used, dealing, design.resident, estimate(consumer), _has_own_vectors(consumer))
+
+
+def _has_own_vectors(consumer: Consumer) -> bool:
+    """Along a run-time extent that the producer's copies leave free. Boxes do, if the launcher may pad them."""
+    is_padded = not ir.exclusive_operands(consumer.program)
+    copies = [x for _, x in consumer.copies.values() if x.way is Way.LINES or (x.boxes and not is_padded)]
+    aligned = {consumer.schedule.case.contiguous_axis(copy.load) for copy in copies}
+    return any(axis not in aligned and (axis.extent is None or axis.size is None) for axis, _ in consumer.together)
 
 
 def _run_program(emitter: Emitter, dealing: Dealing) -> None:

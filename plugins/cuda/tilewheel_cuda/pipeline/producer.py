@@ -18,7 +18,7 @@ _MOST_EARLY_CELLS = 384
 
 class Producer(Emitter):
     def __init__(self, consumer: Emitter, rings: Sequence[Ring], threads: int = WARPGROUP) -> None:
-        super().__init__(Plan.of(replace(consumer.schedule, threads=threads)))
+        super().__init__(Plan.of(replace(consumer.schedule, threads=threads, unrolled={})))
         self.names, self.conditions, self.full = consumer.names, consumer.conditions, consumer.full
         self.rings: dict[ir.Node, Ring] = {ring.copies[-1].load: ring for ring in rings}
         self.is_one_thread = not any(Way.LINES in ring.ways for ring in rings)

@@ -56,9 +56,8 @@ class TilingSet:
     """For programs that scale each step's product. In a cluster, their pauses would hold up another block."""
     parts: tuple[Tiling, ...] = ()
     """For products whose depth is cut into parts. Those fill the GPU, so tiles need not come in every size."""
-    transposed_parts: tuple[Tiling, ...] = ()
-    deep: tuple[Tiling, ...] = ()
-    """Beside both of those for the core's split, which takes a very deep product however large it is."""
+    images: tuple[Tiling, ...] = ()
+    """Beside `batched`, which takes the large calls, for rows that run along two tiled axes."""
     longest: int = 256
     """The longest whole axis that chained dots hold."""
 
@@ -76,21 +75,40 @@ class TilingSet:
                 looped, case = lifted, replace(case, conditions=(f"{groups} <= {_MOST_GROUPS}",))
             elif batched := tile_batch(looped, _BATCH):
                 yield from ((batched, case, tiling) for tiling in self.batched * (not is_chained))
+                if usual is self.products and sum(isinstance(x, ir.Tiles) for x in looped.grid.levels) > 2:
+                    usual = self.images or usual
             yield from ((looped, case, tiling) for tiling in usual)
             for load in turnable_loads(looped) * (not is_packed):
-                yield from ((looped, replace(case, transposed=frozenset([load.memory])), x) for x in transposed)
+                turned = replace(case, transposed=frozenset([load.memory]))
+                yield from ((looped, turned, tiling) for tiling in _for_side(looped, load, transposed))
 
     def _for_products(self, program: ir.Program) -> tuple[tuple[Tiling, ...], tuple[Tiling, ...]]:
         """For sides as they are written, and for a transposed one."""
         levels, dots = ir.tile_levels(program), ir.nodes_of(program, ir.Dot)
         outer = {level.axis for level in program.grid.levels if isinstance(level, ir.Tiles) and level.axis.size}
-        is_split = all(dot.over in levels and dot.over.typical for dot in dots)
-        if not self.parts or not (
-            is_split or all(dot.over in levels and levels[dot.over].parent in outer for dot in dots)
-        ):
-            return self.products, self.transposed
-        deep = self.deep * (is_split and is_direct(program))
-        return deep + self.parts, deep + self.transposed_parts
+        if self.parts and all(dot.over in levels and dot.over.typical for dot in dots):
+            # The core cuts as many parts as fill the GPU with tiles of 64 rows or more.
+            return (split := _without_few_rows(self.parts)), split
+        if self.parts and all(dot.over in levels and levels[dot.over].parent in outer for dot in dots):
+            return self.parts, self.parts
+        return self.products, self.transposed
+
+
+def _without_few_rows(tilings: tuple[Tiling, ...]) -> tuple[Tiling, ...]:
+    return tuple(tiling for tiling in tilings if not tiling.by_warps)
+
+
+def _for_side(program: ir.Program, load: ir.Load, transposed: tuple[Tiling, ...]) -> tuple[Tiling, ...]:
+    """A first side comes transposed in a weight's gradient, which has many rows, and no bias, scale or conversion.
+
+    Where a layer's input does, the launcher copies it.
+    """
+    (dot,) = ir.nodes_of(program, ir.Dot)
+    if load is not analysis.without_exact_casts(dot.left):
+        return transposed
+    columns = set(dot.right.axes) - {dot.over}
+    is_layer = any(set(other.axes) == columns for other in ir.nodes_of(program, ir.Load))
+    return () if is_layer or not is_direct(program) else _without_few_rows(transposed)
 
 
 def is_direct(program: ir.Program) -> bool:
@@ -111,10 +129,10 @@ def _group_count(program: ir.Program) -> str | None:
 
 
 _WIDE, _SMALL, _THIN = Tiling(128, 256, cluster=2), Tiling(64, 128), Tiling(64, 32, depth=128)
-_TALL, _PING_PONG = Tiling(256, 128, cluster=2), Tiling(128, 128, cluster=2, ping_pong=True)
+_PING_PONG = Tiling(128, 128, cluster=2, ping_pong=True)
 _FEW_ROWS, _SQUARE = Tiling(16, 32, depth=256, by_warps=True), Tiling(64, 64, depth=128)
 WGMMA = TilingSet(
-    products=(_WIDE, _TALL, _PING_PONG, Tiling(128, 128), Tiling(128, 64), _SMALL, _THIN, _FEW_ROWS),
+    products=(_WIDE, _PING_PONG, Tiling(128, 128), _SMALL, _THIN, _FEW_ROWS),
     transposed=(_WIDE, _SMALL, _THIN, _FEW_ROWS),
     chained=(Tiling(128, 128), Tiling(64, 128)),
     batched=(_WIDE, Tiling(128, 128, cluster=2), Tiling(256, 64, cluster=2)),
@@ -127,9 +145,8 @@ WGMMA = TilingSet(
         Tiling(64, 16, 256),
     ),
     scaled=(Tiling(256, 128), Tiling(128, 128), Tiling(128, 64), _SMALL, _THIN, _FEW_ROWS),
-    parts=(Tiling(128, 128), Tiling(128, 64), _SQUARE, _THIN, _FEW_ROWS),
-    transposed_parts=(Tiling(128, 128), _SQUARE, _FEW_ROWS),
-    deep=(_WIDE,),
+    parts=(Tiling(128, 128), _SQUARE, _FEW_ROWS),
+    images=(Tiling(128, 128), Tiling(128, 64), _SQUARE),
     longest=512,
 )
 MMA = TilingSet(
