@@ -29,12 +29,13 @@ from tilewheel.analysis.carries import (
 )
 from tilewheel.analysis.cells import are_same_cells, may_interleave, set_the_same_flag, shift
 from tilewheel.analysis.coverage import assigned_operands, covers, is_assigned, is_covered
-from tilewheel.analysis.dependence import Dependence, Source, data_dependent
+from tilewheel.analysis.dependence import Dependence, Source, data_dependent, scatters
 from tilewheel.analysis.features import HOST_OPS, beyond_tiles, is_host_operation
 from tilewheel.analysis.forms import Exponential, Scale, ShiftedSum, exponentials, scalings, shifted_sums, without_casts
 from tilewheel.analysis.kinds import (
     ends_narrow,
     flag_of,
+    has_any_tiles,
     is_chained,
     is_copy,
     is_count,
@@ -83,6 +84,7 @@ __all__ = [
     "ends_narrow",
     "exponentials",
     "flag_of",
+    "has_any_tiles",
     "has_unordered_sums",
     "in_place_pairs",
     "is_assigned",
@@ -101,6 +103,7 @@ __all__ = [
     "pairs_needing_no_copy",
     "refuse_shared_stores",
     "scalings",
+    "scatters",
     "separating_levels",
     "set_the_same_flag",
     "shared_products",

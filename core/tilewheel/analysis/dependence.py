@@ -14,8 +14,10 @@ from tilewheel.ir import (
     Index,
     Load,
     Loop,
+    Mode,
     Program,
     Range,
+    Store,
     Tiles,
     Value,
     bounds,
@@ -92,3 +94,10 @@ def reached(edges: Mapping[Point, list[Point]], starts: Iterable[Point]) -> set[
 def data_dependent(program: Program | ir.Block) -> set[Source]:
     """The values and axes that depend on the contents of memory."""
     return Dependence(program).on(nodes_of(program, Load, Atomic))
+
+
+def scatters(program: Program) -> dict[Store, list[Value]]:
+    """Each `+=` to an `Accumulate` operand at indices that depend on the contents of memory, with those indices."""
+    adds = [store for store in nodes_of(program, Store) if store.memory.mode is Mode.ACCUMULATE]
+    loaded = data_dependent(program) if adds else set()
+    return {store: keys for store in adds if (keys := [index for index in store.indices if index in loaded])}

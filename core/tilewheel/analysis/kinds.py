@@ -58,6 +58,13 @@ def is_uniform(program: ir.Program, level: ir.Level) -> bool:
     return {*program.prelude, *program.dims, *program.scalars}.issuperset(ir.bounds(level))
 
 
+def has_any_tiles(level: ir.Tiles | ir.Range) -> bool:
+    """Whether its steps mean the same wherever a run of them starts."""
+    if isinstance(level, ir.Tiles):
+        return level.axis.size is None
+    return ir.constant(level.step) == 1 and level.counter.dtype is ir.i32
+
+
 def flag_of(store: ir.Store) -> tuple[ir.Value, int] | None:
     """The condition and the number, if it is how a check of indices reports: a 1 at `where(is_bad, number, -1)`."""
     if store.padded and ir.constant(store.value) == 1 and len(store.indices) == 1:

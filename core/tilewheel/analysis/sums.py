@@ -48,12 +48,21 @@ class Gathering:
 
     carry: ir.Carry
     fade: ir.Value | None
+    outer: tuple[Carry, ...] = ()
+    """Those of the loops around it that do nothing but hand it on."""
 
 
 def carried_reductions(program: ir.Program) -> dict[ir.Reduce, Gathering]:
     users = ir.users(program)
     found: dict[ir.Reduce, Gathering] = {}
-    for loop in ir.nodes_of(program, ir.Loop):
+    loops = ir.nodes_of(program, Loop)
+    holders: dict[object, Carry] = {(carry.inside, carry.update): carry for loop in loops for carry in loop.carries}
+
+    def outer(carry: Carry) -> tuple[Carry, ...]:
+        holder = holders.get((carry.initial, carry.result))
+        return (holder, *outer(holder)) if holder and len(users[carry.initial]) == len(users[carry.result]) == 1 else ()
+
+    for loop in loops:
         for carry in loop.carries:
             # It may have been through `copy_carries`.
             update = carry.update
@@ -68,7 +77,7 @@ def carried_reductions(program: ir.Program) -> dict[ir.Reduce, Gathering]:
             row, fade = ir.REDUCTIONS[part.op], _fade(loop, carry, kept, part)
             is_private = all(len(users[value]) == 1 for value in (carry.inside, kept, part, update))
             if is_private and row.combine == update.op and not row.result and (kept is carry.inside or fade):
-                found[part] = Gathering(carry, fade)
+                found[part] = Gathering(carry, fade, () if fade else outer(carry))
     return found
 
 

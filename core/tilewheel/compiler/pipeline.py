@@ -12,7 +12,7 @@ from tilewheel.backend import LowerError, Target
 from tilewheel.passes import expand_operations, run_passes
 from tilewheel.passes.across.expand import expand_tile_operations
 from tilewheel.passes.bounds import check_indices
-from tilewheel.passes.sink import carry_product
+from tilewheel.passes.canonicalise import prefer_tiles
 from tilewheel.passes.spill import spill_long_rows
 from tilewheel.passes.split import Capacity, split_long_loops
 from tilewheel.passes.spread_adds import spread_adds
@@ -26,9 +26,6 @@ def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Se
     def expand(sequence: ir.Sequence) -> ir.Sequence:
         return map_programs(sequence, functools.partial(expand_operations, native=target.native))
 
-    def carry_products(sequence: ir.Sequence) -> ir.Sequence:
-        return map_programs(sequence, carry_product)
-
     split = functools.partial(split_long_loops, capacity=capacity_of(target) if splits else Capacity(1))
     most_held = target.limits.get("held_elements", 0)
     across = functools.partial(
@@ -37,7 +34,7 @@ def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Se
     spill = functools.partial(spill_long_rows, most_held=most_held)
     summed_row = target.limits.get("summed_elements", 0)
     spread = functools.partial(spread_adds, most=target.plain_adds or 0, longest_row=summed_row)
-    for_gpus = [tabulate, carry_products] * (splits and capacity_of(target).is_wide)
+    for_gpus = [tabulate, prefer_tiles] * (splits and capacity_of(target).is_wide)
     return run_passes(sequence, (check_indices, *for_gpus, across, spread, split, spill, expand, tidy_steps))
 
 
@@ -48,12 +45,12 @@ def capacity_of(target: Target) -> Capacity:
 def prepare_and_lower(
     traced: ir.Sequence, target: Target, lower: Callable[[ir.Program], Result]
 ) -> tuple[ir.Sequence, list[Result]]:
-    """With what `lower` makes of each program. A split that the backend refuses is left out, and refuses no kernel."""
+    """With what `lower` makes of each program. A faster form that the backend refuses is left out."""
     sequence = prepare(traced, target)
     try:
         return sequence, list(map(lower, sequence.programs))
     except LowerError:
         whole = prepare(traced, target, splits=False)
-        if len(whole.programs) == len(sequence.programs):
+        if len(whole.programs) == len(sequence.programs) and not capacity_of(target).is_wide:
             raise
     return whole, list(map(lower, whole.programs))

@@ -40,7 +40,7 @@ from tilewheel.passes.sweep import sweep_exponentials
 from tilewheel.passes.thin_dots import reduce_thin_dots
 from tilewheel.passes.unroll import unroll_short_loops
 from tilewheel.passes.vectorize import tile_strided_loops, vectorize_loops
-from tilewheel.passes.widen import predicate_range, widen_range
+from tilewheel.passes.widen import predicate_range, widen_range, widen_ranges
 
 __all__ = [
     "PLAIN_ADDS",
@@ -98,4 +98,5 @@ __all__ = [
     "unroll_short_loops",
     "vectorize_loops",
     "widen_range",
+    "widen_ranges",
 ]

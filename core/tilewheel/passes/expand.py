@@ -92,12 +92,20 @@ def place_of_extreme(new: Builder, node: Reduce) -> Value:
 
 
 def expand_arg_reductions(program: ir.Program) -> ir.Program:
-    """Writes `argmax` and `argmin` as two plain reductions."""
+    """Writes `argmax` and `argmin` as two plain reductions, of which the block may have the first already."""
+    if not any(ir.REDUCTIONS[node.op].result for node in ir.nodes_of(program, Reduce)):
+        return program
+    blocks = {node: block for region in ir.walk([program.grid]) for block in ir.blocks(region) for node in block}
+    builders: dict[int, ir.Builder] = {}
 
-    def rule(node: Node, _: Node) -> Sequence[Node] | None:
-        if not (isinstance(node, ir.Reduce) and node.op in ("argmax", "argmin")):
+    def rule(node: Node, original: Node) -> Sequence[Node] | None:
+        if not isinstance(node, Reduce):
             return None
-        new = ir.Builder(node.location)
-        return new.giving(place_of_extreme(new, node))
+        new = builders.setdefault(id(blocks[original]), ir.Builder(node.location))
+        new.location = node.location
+        new.nodes.clear()
+        if ir.REDUCTIONS[node.op].result:
+            return new.giving(place_of_extreme(new, node))
+        return new.giving(new.reduce(node.op, node.source, *node.over, name=node.name))
 
     return ir.rewrite(program, rule)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Node, Value
@@ -32,6 +33,21 @@ def find_dots(program: ir.Program, is_read_in_place: Callable[[ir.Load, Axis], b
         return None
 
     return simplify(ir.rewrite(program, rule))
+
+
+def find_matrix_products(program: ir.Program) -> ir.Program:
+    """Only those between two matrices, with sides as narrow as they came, which is what a matrix unit takes."""
+
+    def narrow(node: Node, _: Node) -> Sequence[Node] | None:
+        if not isinstance(node, ir.Dot):
+            return None
+        left, right = map(analysis.without_exact_casts, (node.left, node.right))
+        is_half = left.dtype is right.dtype and left.dtype in (ir.f16, ir.bf16) and node.dtype is ir.f32
+        is_same = (left.axes, right.axes) == (node.left.axes, node.right.axes)
+        return [replace(node, left=left, right=right)] if is_half and is_same else None
+
+    found = find_dots(program, lambda *_: False)
+    return simplify(ir.rewrite(found, narrow)) if ir.nodes_of(found, ir.Dot) else program
 
 
 def _term(value: Value) -> Value:

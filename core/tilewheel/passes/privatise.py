@@ -51,7 +51,9 @@ def privatise_scatter(program: Program, room: int, run: int) -> Privatised | Non
     new.store(copy, at, new.const(0, memory.dtype))
     steps = Tiles(level.axis, new.index(part, "start"), new.index(part, "stop"), part)
     loop = ir.Loop(steps, (), ir.rewrite_block(program.grid.body, rule), location=program.location)
-    merged = [each for each in outer[-1:] if _has_any_tiles(each) and ir.level_variable(each) not in kept.values()]
+    merged = [
+        each for each in outer[-1:] if analysis.has_any_tiles(each) and ir.level_variable(each) not in kept.values()
+    ]
     for rows in merged:
         band = prelude.map("maximum", call("floordiv", run, call("maximum", level.stop - level.start, 1)), 1)
         outer[-1] = Range(top := new.variable("band", ir.i32), rows.start, rows.stop, band)
@@ -73,19 +75,11 @@ def _scattered(program: Program, axis: ir.Axis) -> ir.Memory | None:
     """One that is added to at loaded indices, which differ along `axis`."""
     if analysis.beyond_tiles(program) or ir.exclusive_operands(program):
         return None
-    loaded, tiles = analysis.data_dependent(program), {ir.level_variable(level) for level in program.grid.levels}
+    tiles = {ir.level_variable(level) for level in program.grid.levels}
     found = (
         store.memory
-        for store in ir.nodes_of(program, Store)
-        if store.memory.mode is ir.Mode.ACCUMULATE and store.memory.dtype.bits >= 32
-        if any(index in loaded and axis in index.axes for index in store.indices)
+        for store, keys in analysis.scatters(program).items()
+        if store.memory.dtype.bits >= 32 and axis in ir.union_axes(keys)
         if tiles.issuperset(ir.union_axes(store.indices))
     )
     return next(found, None)
-
-
-def _has_any_tiles(level: Tiles | Range) -> bool:
-    """Whether its steps mean the same wherever a run of them starts."""
-    if isinstance(level, Tiles):
-        return level.axis.size is None
-    return ir.constant(level.step) == 1 and level.counter.dtype is ir.i32

@@ -1,13 +1,16 @@
-"""Moves `+=` out of the loops and branches in which it always reaches the same cells."""
+"""Moves `+=` out of the loops, branches and levels of the grid in which it always reaches the same cells."""
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import If, Loop, Node, Store
 from tilewheel.passes.hoist import invariant_nodes
+from tilewheel.passes.simplify import simplify
 
 
 def sink_adds(program: ir.Program, held: Collection[ir.Axis] = ()) -> ir.Program:
@@ -53,30 +56,51 @@ def _without(region: Loop | If, store: Store, before: ir.Builder) -> tuple[Loop 
     return loop, replace(store, value=total, padded=True)
 
 
-def carry_product(program: ir.Program) -> ir.Program:
-    """Makes a loop of the grid's level along which a product is summed by `+=`, so that its result is added once."""
-    grid = program.grid
-    match grid.body:
-        case (*before, Store(memory, indices, ir.Dot(addend=None) as dot) as store) if (
-            memory.mode is ir.Mode.ACCUMULATE
-        ):
-            level = ir.tile_levels(program).get(dot.over)
-        case _:
-            return program
-    varying = analysis.Dependence(program).on([dot.over])
-    if level not in grid.levels or dot.over.size or not varying.isdisjoint(indices):
+def carry_sums(program: ir.Program) -> ir.Program:
+    """Makes loops of the grid's levels along which all that it does is to sum by `+=`, and adds each sum once."""
+    grid, dependence = program.grid, analysis.Dependence(program)
+    stores = [node for node in grid.body if isinstance(node, Store)]
+    work = [node for node in grid.body if node not in stores]
+    is_sum = all(store.memory.mode is ir.Mode.ACCUMULATE and store.memory.dtype.bits >= 32 for store in stores)
+    if not (stores and is_sum and all(analysis.is_pure(x) or isinstance(x, ir.Reduce | ir.Dot) for x in work)):
         return program
-    if not all(analysis.is_pure(node) or node is dot for node in before) or ir.users(program)[dot] != [store]:
+    places = dependence.of(index for store in stores for index in store.indices)
+    levels = [level for level in grid.levels if ir.level_variable(level) not in places]
+    if not (levels and all(map(analysis.has_any_tiles, levels))):
         return program
-    assert level is not None
-    new = ir.Builder(store.location)
-    new.nodes.extend(node for node in before if node not in varying)
+    varying, users = dependence.on(map(ir.level_variable, levels)), ir.users(program)
+    terms, scalings = zip(*(_unscaled(store.value, varying) for store in stores), strict=True)
+    dots = [term for term in terms if isinstance(term, ir.Dot) and not term.addend and len(users[term]) == 1]
+    if ir.nodes_of(program, ir.Dot) != dots or any(term not in varying for term in terms):
+        return program
+    new = ir.Builder(grid.location)
+    new.nodes.extend(node for node in work if node not in varying)
 
-    def step(total: ir.Value) -> list[ir.Value]:
-        new.nodes.extend(node for node in before if node in varying and node is not dot)
-        return [new.emit(replace(dot, addend=total))]
+    def nest(rest: Sequence[ir.Tiles | ir.Range], *totals: ir.Value) -> Sequence[ir.Term]:
+        if rest:
+            return new.loop(rest[0], totals, functools.partial(nest, rest[1:]))
+        new.nodes.extend(node for node in work if node in varying and node not in dots)
+        pairs = zip(totals, terms, strict=True)
+        return [new.emit(replace(term, addend=total)) if term in dots else total + term for total, term in pairs]
 
-    (total,) = new.loop(level, [new.const(0, dot.dtype, dot.axes)], step)
-    new.emit(replace(store, value=total))
-    levels = tuple(each for each in grid.levels if each is not level)
-    return replace(program, grid=replace(grid, levels=levels, body=tuple(new.nodes)))
+    totals = nest(levels, *(new.const(0, term.dtype, term.axes) for term in terms))
+    has_steps = functools.reduce(operator.and_, (level.start < level.stop for level in levels))
+    for store, total, steps in zip(stores, totals, scalings, strict=True):
+        for step in steps:
+            total = new.map(step.op, total, step.args[step.args[0] in varying])
+        # With no steps, a divisor may well be 0.
+        new.emit(
+            replace(store, value=new.value(ir.call("where", has_steps, total, 0) if steps else total), padded=True)
+        )
+    grid = replace(grid, levels=tuple(each for each in grid.levels if each not in levels), body=tuple(new.nodes))
+    return simplify(replace(program, grid=grid))
+
+
+def _unscaled(value: ir.Value, varying: Collection[analysis.Source]) -> tuple[ir.Value, list[ir.Map]]:
+    """Without the factors and divisors that every step shares, and the nodes that apply those."""
+    if isinstance(value, ir.Map) and value.op in ("mul", "div"):
+        for term, other in (value.args, value.args[::-1])[: 1 + (value.op == "mul")]:
+            if other not in varying:
+                inner, steps = _unscaled(term, varying)
+                return inner, [*steps, value]
+    return value, []

@@ -18,6 +18,7 @@ from tilewheel.passes.stream_folds import (
     continue_fold,
     continue_reduction,
     continue_scan,
+    continue_shift,
     continue_shifted_sum,
 )
 
@@ -90,7 +91,7 @@ class _Streamer:
         self.scanned = {node.over for node in ir.walk(program) if isinstance(node, Scan | ir.Fold)}
         accesses = [node for node in ir.walk(program) if isinstance(node, Load | Store)]
         self.streamed_memories = {node.memory for node in accesses if self.long(node.indices)}
-        self.shifted_sums = {found.peak: found for found in analysis.shifted_sums(program)}
+        self.shifted_sums = {found.total: found for found in analysis.shifted_sums(program)}
         self.unscaled: dict[Value, tuple[analysis.ShiftedSum, Value, Value, ir.Tiles]] = {}
         """For a sum that was found beside its maximum: the shift that it used, what it came to, and the loop."""
         self.later: dict[Value, list[Reduce]] = {}
@@ -292,17 +293,22 @@ class _Streamer:
         return result
 
     def reduce(self, value: Reduce, beside: list[Reduce], chain: Chain, carrier: Carrier) -> Value:
-        part, found, level = carrier.new.emit(self.rebuilt(value, chain)), self.shifted_sums.get(value), chain[-1].level
+        part, level = carrier.new.emit(self.rebuilt(value, chain)), chain[-1].level
         assert isinstance(part, Reduce) and level
-        for other in beside:
-            if not (found and other is found.total):
-                self.replaced[other] = self.reduce(other, [], chain, Carrier(chain, other, other.axes))
-        if not (found and found.total in beside):
-            return continue_reduction(part, value.op, carrier)
-        weight = self.copy(found.weight, chain) if found.weight else None
-        peak, shift, total = continue_shifted_sum(part, self.scale(found), weight, carrier)
-        self.unscaled[found.total] = found, shift, total, level
-        return peak
+        sums = {other: found for other in beside if (found := self.shifted_by(value, other))}
+        for other in (other for other in beside if other not in sums):
+            self.replaced[other] = self.reduce(other, [], chain, Carrier(chain, other, other.axes))
+        if sums:
+            shift = continue_shift(part, carrier)
+        for other, found in sums.items():
+            weight, own = self.copy(found.weight, chain) if found.weight else None, Carrier(chain, other, other.axes)
+            total = continue_shifted_sum(part, shift, self.scale(found), weight, own)
+            self.unscaled[other] = found, shift.last, total, level
+        return continue_reduction(part, value.op, carrier)
+
+    def shifted_by(self, peak: Reduce, total: Reduce) -> analysis.ShiftedSum | None:
+        found = self.shifted_sums.get(total)
+        return found if found and found.peak is peak and total.dtype is peak.dtype else None
 
     def scale(self, found: analysis.ShiftedSum) -> analysis.Scale:
         scale = found.exponential.scale
@@ -319,16 +325,19 @@ class _Streamer:
 
     def companions(self, first: Reduce, outside: Scope) -> list[Reduce]:
         """The later reductions that can share the loop of `first`. What they need from outside it is made now."""
-        found, together = self.shifted_sums.get(first), []
+        together, peaks = [], {found.peak for found in self.shifted_sums.values()}
         for other in self.later[first]:
-            if other.over != first.over or other.axes != first.axes or other in self.replaced or other in self.unscaled:
+            found = self.shifted_by(first, other)
+            # A weight may have axes of its own, as attention's values do.
+            fits = other.axes == first.axes or (found and set(other.axes) > set(first.axes) and not self.long([other]))
+            if other.over != first.over or not fits or other in self.replaced or other in self.unscaled:
                 continue
             needs: Sequence[Value] = [other.source]
-            if found and other is found.total and other.dtype is first.dtype:
+            if found:
                 needs = [*found.exponential.scale.values, *([found.weight] if found.weight else [])]
                 if any(need.dtype is not first.dtype for need in needs):
                     continue
-            elif other in self.shifted_sums:
+            elif other in peaks:
                 continue
             if (ahead := self.pure_after(first, needs)) is not None:
                 together.append(other)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 from tilewheel import ir
@@ -84,16 +83,28 @@ def continue_reduction(part: Value, op: str, carrier: Carrier) -> Value:
     return carrier.finish(index, call("where", call("eq", index, -1) | improves, part, index))
 
 
-def continue_shifted_sum(part: Reduce, scale: Scale, weight: Value | None, carrier: Carrier) -> tuple[Value, ...]:
-    """The largest element, a shift that follows it, and the sum of exponentials, rescaled whenever that grows."""
-    new, dtype = carrier.new, part.dtype
-    # The shift stays finite, since -inf minus -inf would spoil the sum before a finite element has come.
-    peak, shift, total, lost = (carrier.start(initial, dtype) for initial in (-math.inf, dtype.min, 0, 0))
-    new_shift = call("maximum", shift, part)
-    terms = call("exp", scale.times(part.source - new_shift))
-    fade = call("where", call("eq", total, 0), 0, call("exp", scale.times(shift - new_shift)))
+@dataclass(frozen=True)
+class Shift:
+    """It follows a running maximum, but stays finite: -inf minus -inf would spoil a sum before any element counts."""
+
+    before: Value
+    after: Value
+    last: Value
+
+
+def continue_shift(part: Reduce, carrier: Carrier) -> Shift:
+    before = carrier.start(part.dtype.min, part.dtype)
+    after = call("maximum", before, part)
+    return Shift(before, carrier.new.value(after), carrier.finish(before, after))
+
+
+def continue_shifted_sum(part: Reduce, shift: Shift, scale: Scale, weight: Value | None, carrier: Carrier) -> Value:
+    """The sum of the exponentials of what `part` reduces, rescaled whenever their shift grows."""
+    new = carrier.new
+    total, lost = (carrier.start(0, part.dtype) for _ in range(2))
+    terms = call("exp", scale.times(part.source - shift.after))
+    fade = call("where", call("eq", total, 0), 0, call("exp", scale.times(shift.before - shift.after)))
     more = new.reduce("sum", terms * weight if weight else terms, *part.over)
     new_total, new_lost = add_exactly(new, total * fade, more + lost * fade)
     carrier.finish(lost, new_lost)
-    pairs = (peak, call("maximum", peak, part)), (shift, new_shift), (total, new_total)
-    return tuple(carrier.finish(*pair) for pair in pairs)
+    return carrier.finish(total, new_total)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Atomic, Block, Carry, If, Load, Loop, Map, Node, Range, Store, Value
+from tilewheel.passes.compensate import has_few_steps
 from tilewheel.passes.lockstep import Lockstep
 from tilewheel.passes.recurrences import linear_combine, stepped, without_terms
 from tilewheel.passes.simplify import remove_dead_code
@@ -90,10 +91,21 @@ def vectorize_loops(program: ir.Program, is_wanted: Callable[[Loop], bool], has_
     def rule(node: Node, original: Node) -> Sequence[Node] | None:
         if not (isinstance(node, Loop) and isinstance(original, Loop) and original in loops):
             return None
-        loop = _as_tiles(program, node, first + loops.index(original), has_folds)
+        order = first + loops.index(original)
+        loop = _as_tiles(program, node, order, has_folds) or _nest_as_tiles(program, node, order)
         return [loop] if loop else None
 
     return remove_dead_code(ir.rewrite(program, rule))
+
+
+def tile_reducing_loops(program: ir.Program) -> ir.Program:
+    """Makes tiles of the `range` loops that only reduce."""
+
+    def only_reduces(loop: Loop) -> bool:
+        reads = all(analysis.is_copy(node) or analysis.is_flag(program, node) for node in ir.accesses(loop.body))
+        return bool(loop.carries) and reads and not has_few_steps(loop.over)
+
+    return vectorize_loops(program, only_reduces)
 
 
 def _as_tiles(program: ir.Program, loop: Loop, order: int, has_folds: bool) -> Loop | None:
@@ -141,12 +153,41 @@ def _as_tiles(program: ir.Program, loop: Loop, order: int, has_folds: bool) -> L
                     new.value(stepped(inside, fold(0, is_scan), fold(1, is_scan))) for is_scan in (False, True)
                 )
                 continue
-            updates[ended] = new.map(ops[ended], inside, new.reduce(_REDUCTIONS[ops[ended]], terms, axis))
+            updates[ended] = new.map(ops[ended], inside, _reduced(new, ops[ended], terms, axis))
             if len(users[ended.update]) > 1:
                 sums = ir.Scan(terms, axis, dtype=terms.dtype, axes=terms.axes, location=node.location)
                 lanes.copies[ended.update] = new.value(inside + new.emit(sums))
     carries = tuple(replace(carry, update=updates[carry]) for carry in loop.carries)
     return Loop(ir.Tiles(axis, level.start, level.stop), carries, tuple(new.nodes), location=loop.location)
+
+
+def _reduced(new: ir.Builder, op: str, terms: Value, axis: ir.Axis) -> Value:
+    """Terms that are themselves such reductions need only one."""
+    row = ir.REDUCTIONS[_REDUCTIONS[op]]
+    match terms:
+        case Map(name, (ir.Const(number), term) | (term, ir.Const(number))) if name == op:
+            if number == row.identity(terms.dtype) and term.axes == terms.axes:
+                return _reduced(new, op, term, axis)
+        case ir.Reduce(row.name, source, over):
+            return new.reduce(row.name, source, *over, axis)
+    return new.reduce(row.name, terms, axis)
+
+
+def _nest_as_tiles(program: ir.Program, loop: Loop, order: int) -> Loop | None:
+    """For a loop that only hands its carries to an inner one over tiles, which then takes its steps too."""
+    *before, inner = loop.body or (loop,)
+    if not (isinstance(inner, Loop) and isinstance(inner.over, ir.Tiles) and all(map(analysis.is_pure, before))):
+        return None
+    handed = {(carry.initial, carry.result) for carry in inner.carries}
+    if handed != {(carry.inside, carry.update) for carry in loop.carries} or len(inner.carries) != len(loop.carries):
+        return None
+    users, own = ir.users([loop]), {*before, *ir.bound_inside(loop)}
+    if any(len(users[carry.inside]) > 1 for carry in loop.carries) or not own.isdisjoint(ir.bounds(inner.over)):
+        return None
+    merged = replace(inner, over=loop.over, body=(*before, *inner.body))
+    if ir.nodes_of([merged], Store, Atomic) or not (tiled := _as_tiles(program, merged, order, has_folds=False)):
+        return None
+    return replace(loop, over=tiled.over, body=(replace(tiled, over=inner.over),))
 
 
 def _has_steps_apart(program: ir.Program, body: Block, counter: Value) -> bool:

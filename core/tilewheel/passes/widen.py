@@ -22,6 +22,13 @@ def widen_range(program: Program, level: Tiles | Range, size: int | None = None)
     return _widened(program, level, size, _runs_in_step)
 
 
+def widen_ranges(program: Program) -> Program:
+    """Does that for each level that allows it, the last first."""
+    for level in reversed(program.grid.levels):
+        program = widen_range(program, level) or program
+    return program
+
+
 def predicate_range(program: Program, level: Tiles | Range) -> Program | None:
     """The same for instances that hold only scalars, whose branches and loops may differ."""
     return _widened(ir.rewrite(program, _sink_common_store), level, None, _runs_under_masks)

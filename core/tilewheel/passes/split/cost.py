@@ -19,7 +19,7 @@ _THIN = 8
 """With no more rows than this, a product is taken to be cut into instances of as many columns."""
 _CELLS_OF_A_PART = 8192
 CELLS_WORTH_A_LAUNCH = 65536
-_CELLS_OF_A_SCALAR_STEP = 32
+_CELLS_OF_A_SCALAR_STEP, _CELLS_OF_A_WAIT = 32, 2048
 _CELLS_OF_A_SEGMENT = 256
 _CELLS_OF_A_ROUND = 1 << 19
 """That a machine works through while one instance waits for one step's loads."""
@@ -29,6 +29,7 @@ _SHARE_OF_A_PRODUCT = 4
 """An instance with dots fills as much of the machine as this many without."""
 _WIDE, _LANES = 128, 2048
 """The fewest instances of a GPU, and the cells of a step that keep one busy."""
+_ROUNDS = 4
 _FEW = 8
 """Instances are few if so many times as many would fit."""
 
@@ -76,7 +77,7 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
         count = call("minimum", model.number(fill) // instances, length // _DEPTH_OF_A_PART)
         is_worthwhile = (count >= 4) & (length >= _ACCURATE_DEPTH)
     else:
-        cells = model.cells_of_a_step() * length
+        cells = model.cells_of_a_step(capacity.is_wide) * length
         if is_serial:
             # The steps of a `range` over tiles run one after another, so a narrow tile leaves most threads idle.
             lanes = _LANES // (_FEW if chain.spread else 1)
@@ -86,6 +87,11 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
                 typical = capacity.instances, capacity.instances * (lanes // _LINE if model.is_narrow else _FEW)
         count = call("minimum", model.number(capacity.instances) // instances, cells // _CELLS_OF_A_PART)
         is_worthwhile = (instances * _FEW <= capacity.instances) & (cells >= CELLS_WORTH_A_LAUNCH)
+        if capacity.is_wide and model.dense.isdisjoint(map(ir.level_variable, chain.program.grid.levels)):
+            # Several rounds of long parts end more evenly than one, in which some instances may find no room.
+            rounds = call("minimum", model.number(_ROUNDS * capacity.instances) // instances, capacity.instances)
+            count = call("maximum", count, call("minimum", rounds, cells // CELLS_WORTH_A_LAUNCH))
+            is_worthwhile |= (instances <= capacity.instances) & (cells >= _ROUNDS * CELLS_WORTH_A_LAUNCH)
     if capacity.is_eager:
         count, is_worthwhile = call("minimum", length, 3), length > 0
     is_deep: Term = False
@@ -146,9 +152,10 @@ def cut_segments(
     return SegmentCut(host.value(is_worthwhile), longest, host.value(part), slots, workers)
 
 
-def _dense_axes(accesses: Iterable[ir.Load | ir.Store]) -> set[Axis]:
-    """Those along which one of these touches neighbouring cells."""
-    forms = (analysis.affine(access.indices[-1]) for access in accesses if access.indices)
+def _dense_axes(accesses: Collection[ir.Load | ir.Store]) -> set[Axis]:
+    """Those along which one of these touches neighbouring cells. A small one, such as a label, does not count."""
+    shapes = {access: set(ir.union_axes(access.indices)) for access in accesses if access.indices}
+    forms = (analysis.affine(x.indices[-1]) for x, own in shapes.items() if not any(own < y for y in shapes.values()))
     return {form.unit_axis for form in forms if form and form.unit_axis}
 
 
@@ -232,9 +239,13 @@ class _Model:
             for level in self.chain.program.grid.levels
         )
 
-    def cells_of_a_step(self) -> Value:
-        is_scalar = any(isinstance(level, ir.Range) for node in self.chain.work for level in ir.levels(node))
-        return self.host.map("maximum", self.width(), _CELLS_OF_A_SCALAR_STEP if is_scalar else 1)
+    def cells_of_a_step(self, is_wide: bool) -> Value:
+        """On a GPU, a step of a `range` that loops or reduces waits for its loads before the next starts any."""
+        ranges = [node for node in self.chain.work if isinstance(node, ir.Loop) and isinstance(node.over, ir.Range)]
+        waits = is_wide and any(ir.nodes_of(loop.body, ir.Loop, ir.Reduce) for loop in ranges)
+        return self.host.map(
+            "maximum", self.width(), _CELLS_OF_A_WAIT if waits else _CELLS_OF_A_SCALAR_STEP if ranges else 1
+        )
 
     def width(self) -> Value:
         """What an instance reads or writes of its largest operand, for each position along the chain."""

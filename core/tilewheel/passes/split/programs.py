@@ -87,11 +87,11 @@ class _Writer:
         return make_launch(self.program, self.narrowed(grid), self.prelude, keeps=keeps)
 
     def narrowed(self, grid: ir.Grid) -> ir.Grid:
-        """Rows are few here, so a tile of several would leave most of its lanes idle. The chain is never short."""
+        """Rows are few here, so a tile of several would leave most of its lanes idle. An innermost chain is long."""
         rows = [each.axis for each in grid.levels if isinstance(each, ir.Tiles) and not each.axis.size]
         rows *= self.cut.has_few_rows and not (self.cut.has_products and ir.nodes_of([grid], Dot))
-        levels = [each for node in ir.walk([grid]) for each in ir.levels(node) if isinstance(each, ir.Tiles)]
-        long = [each.axis for each in levels if self.is_parted and each.start is self.start]
+        loops = [loop for loop in ir.nodes_of([grid], Loop) if self.is_parted and not ir.nodes_of(loop.body, Loop)]
+        long = [x.over.axis for x in loops if isinstance(x.over, ir.Tiles) and x.over.start is self.start]
         axes = {axis: replace(axis, size=1) for axis in rows if axis not in self.cut.dense}
         copy = ir.Clone(axes | {axis: replace(axis, typical=CELLS_WORTH_A_LAUNCH) for axis in long}).node(grid)
         assert isinstance(copy, ir.Grid)

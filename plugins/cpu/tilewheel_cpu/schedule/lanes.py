@@ -74,13 +74,6 @@ def _slides(program: ir.Program, loop: Loop, axis: Axis) -> bool:
     return any(density(load, other) == 1 for load in loads for other in long)
 
 
-def widen_ranges(program: ir.Program) -> ir.Program:
-    """Lets neighbouring instances of a `range` share vectors, rows of the cache, or the other side of a dot."""
-    for level in reversed(program.grid.levels):
-        program = passes.widen_range(program, level) or program
-    return program
-
-
 def predicate_instances(program: ir.Program) -> ir.Program:
     """The same for scalar instances whose branches and loops differ, if that pays."""
     lanes = passes.predicate_range(program, program.grid.levels[-1]) if program.grid.levels else None

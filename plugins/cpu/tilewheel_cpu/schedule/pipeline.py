@@ -10,7 +10,7 @@ from tilewheel import ir, passes
 from tilewheel.ir import Node
 
 from tilewheel_cpu.analysis.accesses import line_along
-from tilewheel_cpu.schedule.lanes import choose_loop_forms, predicate_instances, unroll_short_axes, widen_ranges
+from tilewheel_cpu.schedule.lanes import choose_loop_forms, predicate_instances, unroll_short_axes
 from tilewheel_cpu.schedule.layout import choose_layout
 from tilewheel_cpu.schedule.products import has_columns, readable
 
@@ -23,7 +23,7 @@ def prepare(program: ir.Program) -> ir.Program:
             passes.sweep_exponentials,
             passes.unroll_short_loops,
             passes.tile_strided_loops,
-            widen_ranges,
+            passes.widen_ranges,
             choose_loop_forms,
             passes.carry_sums_in_f64,
             predicate_instances,

@@ -13,7 +13,6 @@ from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu.analysis.coalescing import Coalescing
 from tilewheel_cpu.analysis.costs import LANES, LONGEST_SHORT_ROW, cycles_of, guessed_elements
-from tilewheel_cpu.schedule.lanes import widen_ranges
 from tilewheel_cpu.schedule.layout import Layout, choose_layout
 from tilewheel_cpu.schedule.pipeline import prepare
 
@@ -45,7 +44,7 @@ def find_short_rows(
         return None
     if any(isinstance(node, ir.Dot) for node in nodes):
         return _small_products(written)
-    if (merged := passes.merge_last_axes(widen_ranges(written))) and _has_short_rows(merged, coalescing):
+    if (merged := passes.merge_last_axes(passes.widen_ranges(written))) and _has_short_rows(merged, coalescing):
         program = prepare(merged.program)
         return ShortRows(program, choose_layout(program), (), None, merged=merged)
     axis = _busiest_axis(prepared, layout)
