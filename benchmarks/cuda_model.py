@@ -77,6 +77,7 @@ class Row:
         scope = {"dims": [self.numbers[dim.name] for dim in self.program.dims], "aligned": aligned, "wrap32": int}
         scope |= {"steps": lambda *bounds: len(range(*bounds)), "minimum": min, "maximum": max}
         scope |= {"packed": lambda place, _: len(self.program.operands[place].shape) == 2}
+        scope |= {"narrow": lambda *_: True}
         scope |= {"scalar": lambda place: self.numbers[self.program.scalars[place].name]}
         return int(eval(expression, scope | {"mod": int.__mod__, "floordiv": int.__floordiv__}))
 

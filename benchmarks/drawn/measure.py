@@ -86,6 +86,8 @@ def family_of(seed: int, families: Families = FAMILIES) -> str:
 def prepare(seed: int, settings: Settings, row: Row) -> tuple[dict[str, Call], dict[str, Call]]:
     """Our spellings and the peers, each compiled and run once. Ours are checked against the formula."""
     ours: dict[str, Call] = {}
+    # By default cuDNN would round the sides of an f32 convolution to 11 bits.
+    torch.backends.cudnn.allow_tf32 = False
     with _one_thread():
         for variant in (0, 1):
             # The second draw is only for its kernel.

@@ -72,6 +72,7 @@ class Cuda(Dialect):
     team_shuffle_xor = "__shfl_xor_sync(tw_team_lanes<{2}>(), {0}, {1})"
     team_barrier = "__syncwarp(tw_team_lanes<{0}>());"
     address = "(u64)({0})"
+    step = "tw_step({0}, {1}, {2})"
     prefetch = "tw_prefetch<{1}>({0});"
     after_loads = "tw_end_block();"
     last_read, last_write = "__ldcs(&{0})", "__stcs(&{0}, {1})"

@@ -156,6 +156,59 @@ def slopes(x: f32[N], slope: Out[bf16[N]], gate: Out[bf16[N]], rounded: Out[bf16
         rounded[n] = wide[n] = tw.tanh(x[n] / 4)
 
 
+@kernel
+def moments(x: f32[M, K, N], mean: Accumulate[f32[K]], square: Accumulate[f32[K]]):
+    for m, k, n in grid(range(M), tiles(K), tiles(N)):
+        mean[k] += x[m, k, n].sum(n) / M / N
+        square[k] += 0.5 * (x[m, k, n] ** 2).sum(n)
+
+
+@kernel
+def plane_peaks(x: f32[M, K, N], peaks: Out[f32[K]], totals: Out[f32[K]]):
+    for k in grid(range(K)):
+        peak, total = -9.0, 1.0
+        for m in range(M):
+            for n in tiles(N):
+                peak, total = tw.maximum(peak, x[m, k, n].max(n)), total + x[m, k, n].sum(n)
+        peaks[k], totals[k] = peak, total
+
+
+@kernel
+def outer_products(a: bf16[M, K], b: bf16[K, N], out: Out[f32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        total = tw.zeros(m, n)
+        for k in range(K):
+            total += a[m, k] * b[k, n]
+        out[m, n] = total
+
+
+@kernel
+def pooled(scores: f32[M, N], values: f32[M, N, 8], out: Out[f32[M, 8]]):
+    for m in grid(range(M)):
+        weights = tw.exp(scores[m, :] - scores[m, :].max(N))
+        out[m, :] = (weights * values[m, :, :]).sum(N) / weights.sum(N)
+
+
+def masked_at_first(draw):
+    scores = draw.floats(2, 9001)
+    scores[0, :8000] = -np.inf
+    return scores, draw.floats(2, 9001, 8)
+
+
+@kernel
+def row_totals(rows: f32[M, 4], keys: i32[M], out: Accumulate[f32[K, 4]]):
+    for m in grid(range(M)):
+        out[keys[m], :] += rows[m, :]
+
+
+def sorted_rows(count):
+    return lambda d: [
+        np.ones((count, 4), "f"),
+        np.arange(count, dtype="i") // 1000,
+        np.zeros((count // 1000 + 1, 4), "f"),
+    ]
+
+
 def floats(*shapes, dtype=f32):
     return lambda d: [d.floats(*shape, dtype=dtype) for shape in shapes]
 
@@ -221,6 +274,11 @@ MAPPED = [
     case(gram, "ragged", lambda d: [d.floats(150, 21), d.floats(21, 21)]),
     case(spans, "hubs", hubs(3, 3, 7000, 7040, 7041, 9000)),
     case(spans, "overlapping", hubs(9000, 2, 8000, 8999, 7000, overlap=True)),
+    *(case(moments, str(m), floats((m, 5, n), (5,), (5,))) for m, n in ((0, 8), (3, 1001), (70, 24))),
+    *(case(plane_peaks, str(m), floats((m, 3, n))) for m, n in ((2, 0), (3, 1001), (170, 24))),
+    *(case(outer_products, str(k), floats((37, k), (k, 40), dtype=bf16)) for k in (0, 72)),
+    case(pooled, "masked", masked_at_first),
+    case(row_totals, "sorted", sorted_rows(270_001), lambda _, keys, out: out + np.bincount(keys)[:, None]),
     *(case(recentred, str(n), floats((2, 4, n))) for n in (300, 16_400)),
     *(
         Case(f"{name}, {edit}", "", EDITS[name][edit], make, None)

@@ -31,6 +31,7 @@ class Rehearsal:
             "scalar": lambda index: arguments[program.scalars[index].name],
             "aligned": self._is_aligned,
             "packed": self._is_packed,
+            "narrow": self._is_narrow,
             "mappable": lambda index: 0 not in self.shape(program.operands[index]),
         }
 
@@ -53,6 +54,10 @@ class Rehearsal:
     def _is_packed(self, index: int, size: int) -> bool:
         *others, row, channels = self.shape(operand := self.program.operands[index])
         return math.prod(others) <= 1 or row * channels * operand.dtype.bytes % size == 0
+
+    def _is_narrow(self, index: int, dimension: int) -> bool:
+        length, *inner = self.shape(operand := self.program.operands[index])[dimension:]
+        return length <= 1 or math.prod(inner) * operand.dtype.bytes <= ir.MAX_EXTENT
 
     def fits(self, kernel: Kernel) -> bool:
         return all(self[condition] for condition in kernel.conditions)

@@ -56,6 +56,7 @@ def prepare(program: ir.Program, machine: Machine) -> ir.Program:
             passes.hoist_dot_sides,
             passes.chain_dot_loops,
             passes.remove_dead_code,
+            *[passes.skip_round_trips, passes.narrow_comparisons] * (not ir.nodes_of(program, ir.Dot)),
             passes.lift_loop,
             passes.sink_adds,
             functools.partial(share_steps, has_folds="fold" in target.native),

@@ -172,6 +172,10 @@ TW_INLINE f32 tw_tanh_of_exponent(f32 x) {
   return fmaf(x, -2, 1);
 }
 
+template <typename T> TW_INLINE T* tw_step(T* cell, i32 count, i64 stride) {
+  return (T*)((u8*)cell + (i64)count * (i32)((u32)stride * (u32)sizeof(T)));
+}
+
 #define tw_rounded_mul_f32 __fmul_rn
 
 #define tw_rounded_mul_f64 __dmul_rn

@@ -7,6 +7,7 @@
 #define wrap32(x) ((int64_t)(int32_t)((int64_t)1 * x))
 #define aligned(operand, dimension, bytes) is_aligned(&call->operands[operand], dimension, bytes)
 #define packed(operand, bytes) is_packed(call->operands[operand], bytes)
+#define narrow(operand, dimension) is_narrow(&call->operands[operand], dimension)
 #define mappable(operand) is_mappable(&call->operands[operand])
 
 static inline int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -33,6 +34,11 @@ SHARED bool is_packed(tw_tensor tensor, uint64_t bytes) {
   if (tensor.strides[last] != 1 || tensor.strides[last - 1] != tensor.shape[last]) return false;
   tensor.strides[last - 1] = 1;
   return is_aligned(&tensor, last - 1, bytes);
+}
+
+SHARED bool is_narrow(const tw_tensor* tensor, int dimension) {
+  const int64_t most = INT32_MAX / tensor->element_bytes, stride = tensor->strides[dimension];
+  return tensor->shape[dimension] <= 1 || (-most <= stride && stride <= most);
 }
 
 // Whether a tensor map can describe it, given that it is aligned. Extents leave room for a tile past their end.

@@ -53,17 +53,6 @@ TW_INLINE T tw_maximum_T(T a, T b) { return a > b || tw_isnan_T(a) ? a : b; }
 
 TW_INLINE T tw_minimum_T(T a, T b) { return a < b || tw_isnan_T(a) ? a : b; }
 
-// Whether `x` at `index` comes before the best so far: NaN wins, then the larger, then the first. -1 is no element.
-TW_INLINE bool tw_argmax_T(T x, i32 index, T best, i32 best_index) {
-  if (x == best || (tw_isnan_T(x) && tw_isnan_T(best))) return (u32)index < (u32)best_index;
-  return x > best || tw_isnan_T(x);
-}
-
-TW_INLINE bool tw_argmin_T(T x, i32 index, T best, i32 best_index) {
-  if (x == best || (tw_isnan_T(x) && tw_isnan_T(best))) return (u32)index < (u32)best_index;
-  return x < best || tw_isnan_T(x);
-}
-
 TW_INLINE T tw_ffs_T(T x) { return (T)(T_BITS - tw_clz_T((T)((U)x & (0 - (U)x)))); }
 
 TW_INLINE i32 tw_lane_below(i32 lane, i32 distance) { return (u32)lane - (u32)distance < 32 ? lane - distance : lane; }

@@ -131,6 +131,8 @@ class Dialect(abc.ABC):
     """`barrier`, for such a team of `{0}` lanes."""
     address = ""
     """The pointer `{0}` to global memory as a u64. With it, long rows move as vectors whatever their alignment."""
+    step = ""
+    """The pointer `{0}`, moved `{1}` times by the stride `{2}`. The host must then have the function `narrow`."""
     prefetch = ""
     """A statement that brings what the pointer `{0}` points to into the cache. `{1}` is 1 if that is read twice."""
     after_loads = ""

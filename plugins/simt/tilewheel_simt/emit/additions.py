@@ -28,9 +28,9 @@ def add(emitter: Values, node: ir.Store) -> None:
 
 def _meeting_lanes(emitter: Values, node: ir.Store, layout: Layout) -> list[int]:
     """The bits of a lane's number along which only a loaded index tells cells apart."""
-    loaded = analysis.data_dependent(emitter.program)
     keys = [index for index in node.indices if index.axes]
-    if len(keys) != 1 or keys[0] not in loaded or node.memory.dtype.bits < 32 or emitter.schedule.products:
+    is_scattered = len(keys) == 1 and keys[0] in emitter.plan.scatters.get(node, ())
+    if not is_scattered or node.memory.dtype.bits < 32 or emitter.schedule.products:
         return []
     return [place for place, bit in enumerate(layout[:_MOST_MERGED_BITS]) if bit]
 

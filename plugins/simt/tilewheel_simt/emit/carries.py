@@ -42,7 +42,9 @@ class Carries:
         self.plain: dict[ir.Carry, Tile] = {}
         self.long_sums: list[LongSum] = []
         self._endings: list[Callable[[], None]] = []
-        reductions = {each.carry: node for node, each in emitter.plan.reductions.items()}
+        reductions = {
+            carry: node for node, each in emitter.plan.reductions.items() for carry in (each.carry, *each.outer)
+        }
         for carry in loop.carries:
             if chain := dot_chain(emitter, loop, carry):
                 if chain[0] not in emitter.accumulators:  # else a loop around this one holds them
@@ -84,12 +86,17 @@ class Carries:
 
     def _hold_reduction(self, carry: ir.Carry, node: ir.Reduce) -> None:
         emitter, layout = self.emitter, self.emitter.placement.layout(node.source)
-        partial = Partial(emitter, node, layout)
-        emitter.accumulators[node] = partial.tiles[0]
-        self.long_sums += [LongSum(partial.tiles[0], node.axes, layout)] * (carry in emitter.plan.long_sums)
+        partial, outer = Partial(emitter, node, layout), emitter.accumulators.get(node)
+        emitter.accumulators[node] = partial.tile
+        self.long_sums += [LongSum(partial.tile, node.axes, layout)] * (carry in emitter.plan.long_sums)
 
         def end() -> None:
-            total = emitter.combined(partial.row.combine, emitter.tile(carry.initial, layout), partial.finish())
+            if outer:
+                emitter.accumulators[node] = outer
+                emitter.fill(outer, emitter.combined(partial.op, outer, partial.tile), node.axes, layout)
+                return
+            del emitter.accumulators[node]
+            total = emitter.combined(partial.op, emitter.tile(carry.initial, layout), partial.finish())
             emitter.bind(carry.result, layout, emitter.copy(carry.result.name, total, node.axes, layout))
 
         self._endings.append(end)

@@ -19,7 +19,7 @@ from tilewheel_simt.layout.bits import (
     spread,
     thread_position,
 )
-from tilewheel_simt.schedule.facts import runs_along
+from tilewheel_simt.schedule.facts import rising_steps, runs_along
 from tilewheel_simt.variants.cases import AccessNode
 
 
@@ -53,7 +53,8 @@ class Cells:
             self._ask_for_contiguity(memory, registers, widest)
         self.starts = [bit for bit in registers if bit not in self.vector]
         self.indices = [emitter.tile(index, layout) for index in access.indices]
-        self._bases = [self._base(index) for index in access.indices]
+        self._parts = [self._parts_of(dimension) for dimension in range(len(access.indices))]
+        self._narrow = [dimension for dimension in range(len(access.indices)) if self._ask_for_narrow_stride(dimension)]
         self.inside = emitter.inside(axes)
         may_overshoot = self.shift and emitter.facts.overshoots(access) and not emitter.full.issuperset(axes)
         self.bounds = {
@@ -63,27 +64,37 @@ class Cells:
             if (index, extent) not in emitter.margins.in_range or (may_overshoot and dimension == self.unit_dimension)
         }
 
-    def _base(self, index: ir.Value) -> Callable[[Position], str]:
-        """In 64 bits, so that the compiler can share the address of a cell with those of its neighbours."""
-        emitter = self.emitter
+    def _parts_of(self, dimension: int) -> Callable[[Position], tuple[str, list[str]]]:
+        """An index as that of the thread's first cell, and what to add to it in 64 bits.
+
+        The compiler can then share one address among neighbours. Where a sum would wrap, it is out of range either way.
+        """
+        emitter, index = self.emitter, self.access.indices[dimension]
         base, offset = emitter.facts.peeled(emitter.margins.without_clamps(index))
-        tile, shift = (
-            emitter.tile(base, self.layout),
-            emitter.scalar(offset) if isinstance(offset, ir.Value) else offset,
-        )
-        if not (emitter.margins is emitter.plan.margins and isinstance(base, ir.Index) and base.axes):
-            return lambda at: f"((i64){tile.at(at)} + {shift})" if shift else tile.at(at)
-        # It also sees then that one cell is another's at a different shift.
-        own = emitter.registers(base.axes, self.layout)
+        tile = emitter.tile(base, self.layout)
+        shifts = [emitter.scalar(offset)] if isinstance(offset, ir.Value) else [str(offset)] * bool(offset)
+        is_split = dimension == self.unit_dimension or emitter.margins is emitter.plan.margins
+        steps = rising_steps(base) if is_split and not emitter.schedule.products else {}
+        own = {axis: bits for axis in steps if (bits := emitter.registers([axis], self.layout))}
 
-        def split(at: Position) -> str:
-            first, ahead = (
-                tile.at({**at, **dict.fromkeys(own, 0)}),
-                emitter.lane(base.axis, {bit: at[bit] for bit in own}),
-            )
-            return f"((i64){first} + {shift} + {ahead})"
+        def parts(at: Position) -> tuple[str, list[str]]:
+            first = tile.at({**at, **{bit: 0 for bits in own.values() for bit in bits}})
+            lanes = {axis: emitter.lane(axis, {bit: at[bit] for bit in bits}) for axis, bits in own.items()}
+            return first, [*shifts, *(x if steps[axis] == 1 else f"{steps[axis]} * {x}" for axis, x in lanes.items())]
 
-        return split
+        return parts
+
+    def _ask_for_narrow_stride(self, dimension: int) -> bool:
+        """Where a thread visits several rows, a stride of 32 bits gives each one's address in one instruction."""
+        emitter, index, case = self.emitter, self.access.indices[dimension], self.emitter.schedule.case
+        is_fast = (case.is_aligned or case.is_dense) and not emitter.schedule.products
+        if not (emitter.dialect.step and is_fast and isinstance(self.memory, ir.GlobalOperand)):
+            return False
+        is_walked = dimension >= len(self.access.indices) - 2 and index in emitter.plan.walking
+        if dimension == self.unit_dimension or not (is_walked or emitter.registers(index.axes, self.layout)):
+            return False
+        emitter.conditions.append(f"narrow({emitter.program.operands.index(self.memory)}, {dimension})")
+        return True
 
     def _ask_for_contiguity(self, memory: ir.GlobalOperand, registers: Sequence[Bit], most: int | None) -> None:
         """Takes the widest vector for which the host can vouch, or else what the case allows without it."""
@@ -147,14 +158,23 @@ class Cells:
             if copies := self.emitter.private_copies.get(memory):
                 return f"{copies} + {offset} * {ir.SUBGROUP_SIZE} + ({THREAD} & {ir.SUBGROUP_SIZE - 1})"
             return f"{names.of(memory)} + {offset}"
-        indices = [base(position) for base in self._bases]
-        terms = [
-            index if dimension == self.unit_dimension else f"{index} * {stride_name(names, memory, dimension)}"
-            for dimension, index in enumerate(indices)
-        ]
-        if memory.mode is ir.Mode.EXCLUSIVE:
-            terms.insert(0, f"part * {stride_name(names, memory, None)}")
-        return " + ".join([names.of(memory), *terms])
+        return " + ".join(self._address(position))
+
+    def _address(self, position: Position) -> list[str]:
+        """A pointer to global memory, and how far past it the cell lies along the unit dimension."""
+        names, memory, ahead = self.emitter.names, self.memory, []
+        terms = [f"part * {stride_name(names, memory, None)}"] * (memory.mode is ir.Mode.EXCLUSIVE)
+        for dimension, (first, more) in enumerate(parts(position) for parts in self._parts):
+            if dimension == self.unit_dimension:
+                terms, ahead = [*terms, first], more
+            elif dimension not in self._narrow:
+                index = f"((i64){' + '.join([first, *more])})" if more else first
+                terms.append(f"{index} * {stride_name(names, memory, dimension)}")
+        pointer = " + ".join([names.of(memory), *terms])
+        for dimension in self._narrow:
+            index, stride = bare(self.indices[dimension].at(position)), stride_name(names, memory, dimension)
+            pointer = self.emitter.dialect.step.format(pointer, index, stride)
+        return [pointer, *ahead]
 
     def positions(self, start: Position) -> list[Position]:
         """Those of a vector, in the order of their addresses."""
@@ -164,15 +184,14 @@ class Cells:
         return f"*({self.pointer(position)})"
 
     def element_ahead(self, position: Position, is_const: bool = False) -> str:
-        """`element`. Along a dense axis it is an offset from the thread's first, which is found ahead of any test."""
-        emitter, axis = self.emitter, self.emitter.schedule.case.dense_axis
-        if not (axis and self.unit_dimension is not None and runs_along(self.access, axis, self.unit_dimension)):
+        """`element`, with its address found ahead of any test, under which neighbours would share none of that."""
+        emitter = self.emitter
+        if self.space is Space.SHARED or emitter.schedule.products or not self.conditions(position):
             return self.element(position)
-        own = {bit: position[bit] for bit in emitter.registers([axis], self.layout)}
-        pointer = emitter.dialect.pointer(emitter.dialect.stored_type(self.memory.dtype), self.space, is_const)
-        name = emitter.names.fresh("first")
-        emitter.assign(f"{pointer} {name}", self.pointer({**position, **dict.fromkeys(own, 0)}))
-        return f"{name}[{bare(emitter.lane(axis, own))}]"
+        kind = emitter.dialect.pointer(emitter.dialect.stored_type(self.memory.dtype), self.space, is_const)
+        name, (pointer, *ahead) = emitter.names.fresh("first"), self._address(position)
+        emitter.assign(f"{kind} {name}", pointer)
+        return f"*({' + '.join([name, *ahead])})"
 
     def line(self, position: Position, is_const: bool = False, ahead: int = 0) -> str:
         """The vector, or the element, that starts at `position`."""

@@ -139,9 +139,7 @@ def loop(emitter: Values, node: ir.Loop) -> None:
         if isinstance(level, ir.Tiles) and emitter.schedule.case.is_long(level.axis):
             emitter.last_pass.update(last_pass(emitter, node))
             level = aligned_tiles(emitter, node, level)
-        # Aligned kernels have enough loads under way as it is.
-        is_starved = not (emitter.schedule.products or emitter.schedule.case.is_aligned)
-        head = steps(emitter, level, ahead=node if is_starved else None, sums=carries.long_sums)
+        head = steps(emitter, level, ahead=None if emitter.schedule.products else node, sums=carries.long_sums)
     with repeated(emitter, node.body), head:
         for _ in versions(emitter, node):
             carries.enter()

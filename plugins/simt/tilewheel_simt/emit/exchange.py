@@ -48,26 +48,17 @@ def _within_team(emitter: Values, dtype: ir.DType, value: str, mask: str) -> str
 
 
 class Partial:
-    """A reduction under way: each thread's result so far, with its index if that is what is sought."""
+    """A reduction under way: each thread's result so far."""
 
-    def __init__(self, emitter: Values, node: ir.Reduce, layout: Layout, tiles: Sequence[Tile] = ()) -> None:
+    def __init__(self, emitter: Values, node: ir.Reduce, layout: Layout, tile: Tile | None = None) -> None:
         self.emitter, self.node, self.layout = emitter, node, layout
-        self.row = row = ir.REDUCTIONS[node.op]
-        dtype = node.source.dtype
-        self.starts = [emitter.constant(row.identity(dtype), dtype), *[emitter.constant(-1, ir.i32)] * bool(row.result)]
-        self.tiles = list(tiles) or [emitter.copy(node.name or node.op, x, node.axes, layout) for x in self.starts]
+        self.op = ir.REDUCTIONS[node.op].combine
+        self.start = emitter.constant(ir.REDUCTIONS[node.op].identity(node.dtype), node.dtype)
+        self.tile = tile or emitter.copy(node.name or node.op, self.start, node.axes, layout)
 
-    def _join(self, position: Position, others: Sequence[str]) -> None:
-        emitter, dtype = self.emitter, self.node.source.dtype
-        own = [tile.at(position) for tile in self.tiles]
-        if not self.row.result:
-            emitter.assign(own[0], emitter.dialect.operation(self.row.combine, dtype, [own[0], others[0]]))
-            return
-        with emitter.braces():
-            emitter.assign(f"const {dtype} other", others[0])
-            emitter.assign("const i32 other_index", others[1])
-            wins = f"tw_{self.node.op}_{dtype}(other, other_index, {own[0]}, {own[1]})"
-            emitter.line(f"if ({wins}) {own[0]} = other, {own[1]} = other_index;")
+    def _join(self, position: Position, other: str) -> None:
+        own = self.tile.at(position)
+        self.emitter.assign(own, self.emitter.dialect.operation(self.op, self.node.dtype, [own, other]))
 
     def add_own(self) -> None:
         """Takes in the elements that the thread holds."""
@@ -78,17 +69,16 @@ class Partial:
         zeroed = [axis for axis in node.over if all(emitter.is_zero_past_end(factor, axis) for factor in factors)]
         inside = emitter.inside([axis for axis in node.over if node.op != "sum" or axis not in zeroed])
         source = emitter.tile(node.source, self.layout)
-        start = emitter.span(node.over[0])[0]
         with emitter.elements(node.source.axes, self.layout) as at:
             element, conditions = source.at(at), inside(at)
-            if conditions and source.depth and not self.row.result:
+            if conditions and source.depth:
                 # A select, since the compiler would branch around each element's arithmetic.
                 emitter.assign(
                     f"const {emitter.dialect.type(source.dtype)} {(name := emitter.names.fresh(''))}", element
                 )
-                element, conditions = f"({all_of(conditions)} ? {name} : {self.starts[0].at(at)})", []
+                element, conditions = f"({all_of(conditions)} ? {name} : {self.start.at(at)})", []
             with emitter.when(conditions):
-                self._join(at, [element, f"({start} + {emitter.lane(node.over[0], at)})"])
+                self._join(at, element)
 
     def finish(self) -> Tile:
         """Joins the threads' results, so that each has the whole."""
@@ -100,31 +90,29 @@ class Partial:
             lanes = lanes[: len(subgroups)] if len(subgroups) >= _MANY_SUBGROUP_BITS else []
             self._join_subgroups(subgroups, lanes)
             self._join_lanes(lanes)
-        return self.tiles[-1]
+        return self.tile
 
     def _join_lanes(self, places: Sequence[int]) -> None:
-        emitter = self.emitter
         for place in places:
-            with emitter.elements(self.node.axes, self.layout) as at:
-                self._join(at, [shuffled(emitter, tile.dtype, tile.at(at), str(1 << place)) for tile in self.tiles])
+            with self.emitter.elements(self.node.axes, self.layout) as at:
+                self._join(at, shuffled(self.emitter, self.tile.dtype, self.tile.at(at), str(1 << place)))
 
     def _join_subgroups(self, subgroups: tuple[Bit, ...], lanes: Sequence[int]) -> None:
         emitter, axes, layout = self.emitter, self.node.axes, self.layout
         bits, registers = emitter.schedule.bits(axes), emitter.registers(axes, layout)
         share = {bit: (THREAD, place) for bit, place in zip(subgroups, lanes, strict=False)}
-        forms = [SharedTile(tile.dtype, bits, subgroups, padding=bool(share and bits)) for tile in self.tiles]
-        cuts = emitter.excess(sum(form.bytes for form in forms), registers)
+        form = SharedTile(self.tile.dtype, bits, subgroups, padding=bool(share and bits))
+        cuts = emitter.excess(form.bytes, registers)
         kept, held = (tuple(bit for bit in group if bit not in cuts) for group in (bits, registers))
         with emitter.each(cuts, {}, "piece") as piece:
             base = {**thread_position(layout), **piece}
-            rooms = emitter.scratch(*(replace(form, columns=kept) for form in forms))
-            for room, tile, start in zip(rooms, self.tiles, self.starts, strict=True):
-                emitter.write(room, tile, axes, layout, piece)
-                with emitter.each(held, base) as at:
-                    emitter.assign(tile.at(at), start.at(at))
+            (room,) = emitter.scratch(replace(form, columns=kept))
+            emitter.write(room, self.tile, axes, layout, piece)
+            with emitter.each(held, base) as at:
+                emitter.assign(self.tile.at(at), self.start.at(at))
             emitter.barrier()
             with emitter.each(held, {**base, **share}) as own, emitter.each(subgroups[len(share) :], own, "j") as at:
-                self._join(at, [f"{room.pointer}[{bare(room.offset(at))}]" for room in rooms])
+                self._join(at, f"{room.pointer}[{bare(room.offset(at))}]")
 
 
 def reduce(emitter: Values, node: ir.Reduce) -> None:
@@ -134,10 +122,10 @@ def reduce(emitter: Values, node: ir.Reduce) -> None:
         emitter.fill(carried, emitter.combined("mul", carried, emitter.tile(fade, layout)), node.axes, layout)
     # A float sum of many elements goes apart first, so that a carried one is rounded once a step.
     is_apart = node.op == "sum" and node.dtype is ir.f32 and len(own) > 1
-    partial = Partial(emitter, node, layout, [carried] if carried and not is_apart else [])
+    partial = Partial(emitter, node, layout, None if is_apart else carried)
     partial.add_own()
     if carried and is_apart:
-        emitter.fill(carried, emitter.combined("add", carried, partial.tiles[0]), node.axes, layout)
+        emitter.fill(carried, emitter.combined("add", carried, partial.tile), node.axes, layout)
     if not carried:
         emitter.bind(node, layout, partial.finish())
 

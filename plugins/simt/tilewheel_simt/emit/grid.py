@@ -27,6 +27,9 @@ from tilewheel_simt.variants.levels import (
 )
 
 _BAND_ROWS = 2048
+_LONE_BLOCK, _BLOCKS_AHEAD = 512, 128
+"""Blocks of so many threads are too few to cover each other's waits, so each fetches for one that starts later."""
+_STREAMS = 1024
 _UNKNOWN_STEPS, _UNKNOWN_TILE = 256, 64
 
 
@@ -92,6 +95,10 @@ def instances(emitter: Values, dealing: Dealing) -> Iterator[None]:
     accesses = hazards.within(program.grid.body)
     hazards.unfenced = {node for node in accesses if node.memory in program.shared or node.memory.mode.adds}
     with grid.loop() as instance:
+        if grid.is_bounded and emitter.schedule.threads >= _LONE_BLOCK and not emitter.schedule.products:
+            later, moving = f"({instance} + {_BLOCKS_AHEAD})", [*map(ir.level_variable, grid.free)]
+            exists = f"{later} < {grid.product(grid.free)}"
+            prefetch(emitter, program.grid, moving, exists, lambda: grid.enter_free(later))
         grid.enter_free(instance)
         with _in_order(emitter, grid) if grid.parts else contextlib.nullcontext():
             yield
@@ -112,8 +119,8 @@ def _in_order(emitter: Values, grid: _Grid) -> Iterator[None]:
     bounds = "first_place" + " + team" * (teams > 1), f"places * (part + 1) / {grid.parts}", str(teams)
     with counting(emitter, "u64", ("place", "end_place"), bounds, sums):
         if not emitter.schedule.products and teams == 1:
-            axes = [level.axis for level in grid.ordered if isinstance(level, ir.Tiles)]
-            prefetch(emitter, program.grid, axes, "place + 1 < end_place", lambda: enter("(place + 1)"))
+            moving = [*map(ir.level_variable, grid.ordered)]
+            prefetch(emitter, program.grid, moving, "place + 1 < end_place", lambda: enter("(place + 1)"))
         enter("place")
         yield
         for node, (layout, total) in loop.sums.items():
@@ -171,15 +178,24 @@ class _Grid:
         self.emitter.assign(f"const {self.type} {(name := self.emitter.names.fresh(stem))}", value)
         return name
 
+    def block_number(self) -> str:
+        """Blocks that run together take distant instances of a scatter, whose sorted indices would meet otherwise."""
+        emitter = self.emitter
+        if self.parts or emitter.schedule.products or not emitter.plan.scatters:
+            return "block_position"
+        length = self.declare("stream_length", f"block_count / {_STREAMS}")
+        apart = f"block_position % {_STREAMS} * {length} + block_position / {_STREAMS}"
+        return self.declare("block", f"block_position < {length} * {_STREAMS} ? {apart} : block_position")
+
     @contextlib.contextmanager
     def loop(self) -> Iterator[str]:
         dealing, cluster = self.dealing, self.dealing.cluster
-        first = "cluster_position" if cluster else "block_position"
+        first = "cluster_position" if cluster else self.block_number()
         stride = f"block_count / {cluster.size}" if cluster else "block_count"
         if self.teams > 1:
             schedule = self.emitter.schedule
             teams = f"(block_size / {schedule.threads})" if schedule.growth > 1 else self.teams
-            first, stride = f"({self.type})block_position * {teams} + team", f"(u64)block_count * {teams}"
+            first, stride = f"({self.type}){first} * {teams} + team", f"(u64)block_count * {teams}"
         if self.is_bounded and not dealing.is_persistent:
             instance = self.declare("instance", first)
             with self.emitter.when([f"{instance} < {self.product(self.free)}"] * (self.teams > 1)):

@@ -52,12 +52,8 @@ def read(emitter: Values, node: AccessNode, layout: Layout, stem: str, outside: 
             with emitter.each(cells.starts, cells.base) as at:
                 emitter.assign(own, line(at))
             emitter.line("} else {")
-            with emitter.each(cells.starts, cells.base) as at, emitter.when(cells.is_whole(at)):
-                emitter.assign(own, line(at))
-                emitter.line("} else {")
-                emitter.assign(own, dialect.vector(dtype, [fill] * width))
-                with emitter.when(cells.is_begun(at)):
-                    emitter.assign(own, dialect.vector(dtype, list(map(element, cells.positions(at)))))
+            with emitter.each(cells.starts, cells.base) as at:
+                emitter.assign(own, dialect.vector(dtype, list(map(element, cells.positions(at)))))
         with emitter.each(cells.starts, cells.base) as at:
             emitter.unpack(tile, cells.positions(at), own)
         return tile
@@ -125,7 +121,7 @@ def write(emitter: Values, node: ir.Store, layout: Layout, value: Tile, is_atomi
 
 def _write_element(cells: Cells, at: Position, value: Tile) -> None:
     emitter, cell, element = cells.emitter, cells.element_ahead(at), value.at(at)
-    if emitter.schedule.case.dense_axis:
+    if cells.conditions(at) and not emitter.schedule.products:
         # Under the test, what the elements have in common would be worked out for each.
         emitter.assign(f"const {emitter.dialect.type(value.dtype)} {(name := emitter.names.fresh(''))}", element)
         element = name

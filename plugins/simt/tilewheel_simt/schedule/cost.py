@@ -48,12 +48,17 @@ class Rates:
     """How much less things overlap when a multiprocessor has one block, whose threads wait for each other."""
     lone_block: float = 0.51
     """The same, for threads that do not."""
-    masked_access: float = 1.9
+    masked_access: float = 1.0
     masked_wait: float = 0.19
     """How much longer masked loads wait, since the compiler starts fewer of them at once."""
+    divergence: float = 0.3
+    prefetched_wait: float = 0.7
+    """The share of a far wait that is left where barriers have the next loads fetched ahead."""
     few: float = 0.0047
     """The share of the instances in a second call by which a schedule is judged, since extents are not known."""
     weight_of_few: float = 0.18
+    launch: float = 6000.0
+    """What that call takes anyway, beside which its own time may not matter."""
 
 
 RATES = Rates()
@@ -70,7 +75,12 @@ class Counts:
     most_blocks: float
     is_ordered: bool
     """Whether the launcher adds blocks to those, to fill the machine."""
+    is_prefetched: bool
     growth: float
+    padding: float
+    """By which the lengths that only the call knows are likely to multiply all but the bytes."""
+    diverging: float
+    """The logarithm of how many instances wait, in a subgroup, for the one with the longest segment."""
     levels: float
     code: float
     """Instructions as printed."""
@@ -117,17 +127,21 @@ def times(counts: Counts, rates: Rates = RATES, share: float = 1) -> tuple[dict[
         counts.lines * rates.line + counts.written_runs * rates.written_run + counts.exchanged * rates.exchanged_word
     )
     far_wait = rates.far_wait * (1 + rates.masked_wait * (counts.masked > 0))
+    far_wait *= rates.prefetched_wait if counts.is_prefetched else 1
     waits = counts.far_waits * far_wait + counts.near_waits * rates.near_wait + issue * rates.own_wait
     waits = waits + counts.barriers * rates.barrier_wait + counts.shuffles * rates.shuffle_wait
     missed = min(1, (counts.kept_bytes * resident * _MULTIPROCESSORS / rates.cache_size) ** 2)
     moved = counts.memory_bytes + counts.memory_runs * rates.wasted_bytes + counts.reread_bytes * missed
     starting = own_blocks * (rates.block_start / counts.growth + rates.start_wait / resident)
+    idling = counts.padding * (1 + rates.divergence * counts.diverging)
+    working = own_rounds * threads / _LANES * issue * (1 + counts.code / rates.cached_instructions)
+    waiting = max(own_rounds / resident * waits + starting, own_blocks * rates.block_gap / counts.growth)
     return {
-        "instructions": own_rounds * threads / _LANES * issue * (1 + counts.code / rates.cached_instructions),
+        "instructions": idling * working,
         "first cache": own_rounds * threads / _LANES * lines,
         "second cache": own_rounds * counts.cached_bytes / rates.cached_bytes,
         "memory": moved * share / _MULTIPROCESSORS / rates.memory_bytes,
-        "waiting": max(own_rounds / resident * waits + starting, own_blocks * rates.block_gap / counts.growth),
+        "waiting": idling * waiting,
     }, resident
 
 
@@ -141,5 +155,5 @@ def cycles(counts: Counts, rates: Rates = RATES, share: float = 1) -> float:
 
 def score(counts: Counts, rates: Rates = RATES) -> float:
     """What a search makes small."""
-    many, few = cycles(counts, rates), cycles(counts, rates, rates.few)
+    many, few = cycles(counts, rates), cycles(counts, rates, rates.few) + rates.launch
     return many * (few / many) ** rates.weight_of_few  # type: ignore[no-any-return]

@@ -7,9 +7,9 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tilewheel import ir
+from tilewheel import analysis, ir
 
 from tilewheel_simt.layout.bits import LANE_BITS, Bit, Layout, log2, restricted
 from tilewheel_simt.schedule.cost import Counts
@@ -20,6 +20,7 @@ from tilewheel_simt.variants.levels import MOST_RUNS
 _LINE, _SECTOR, _NEAR_BYTES = 128, 32, 1 << 17
 """In bytes. An operand of up to `_NEAR_BYTES` stays in the first cache."""
 _UNROLLED_INSTRUCTIONS, _MOST_UNROLLED = 256, 16
+_SAMPLES = 24
 
 
 class Counter:
@@ -99,7 +100,7 @@ class Counter:
         loops = [ir.level_variable(x) for x in access.nest[-1:] if isinstance(x, ir.Tiles | ir.Range)]
         read = runs * (run if any(0 < along.get(source, 0) <= size for source in loops) else max(run, _SECTOR))
         parents = [level.parent for level in access.nest if isinstance(level, ir.Tiles)]
-        cells = size * math.prod(self.lengths.of[source] for source in along if source not in parents)
+        cells = size * _reach(access, {x: self.lengths.of[x] for x in along if x not in parents})
         if math.inf in along.values() and not is_write:
             cells = min(cells, _NEAR_BYTES * 2)  # Nothing tells how large a table is that loaded indices pick from.
         # Subgroups drift apart, so memory sees only the runs of one.
@@ -138,13 +139,31 @@ class Counter:
             rounds=instances / schedule.teams,
             most_blocks=free * (MOST_RUNS if not is_ordered else 1),
             is_ordered=is_ordered,
+            is_prefetched=any(each["barriers"][nest] and (nest or workload.in_turn) for nest in far),
             growth=schedule.growth,
+            padding=self._padding(levels) * max(map(self._padding, workload.waits), default=1),
+            diverging=log2(min(schedule.teams, ir.SUBGROUP_SIZE // schedule.threads or 1)) * bool(workload.segments),
             levels=len(levels) / (1 if schedule.teams > 1 else 2),
             code=sum(each["arithmetic"].values()) + 4 * sum(each["accesses"].values()),
             live_words=max((sum(n * self._held(spread) for spread, n in live) for live in workload.live), default=0),
             open_accesses=max(each["accesses"].values(), default=0),
             **totals,
         )
+
+    def _padding(self, levels: Nest) -> float:
+        """How much more of their tiles is likely to lie past an end than at the lengths that were guessed."""
+        lengths, sizes = self.lengths, self.schedule.sizes
+        axes = [level.axis for level in levels if isinstance(level, ir.Tiles) and level.axis in lengths.doubts]
+        return math.prod(_mean_padding(sizes[x], *lengths.doubts[x]) / _padding(sizes[x], lengths.of[x]) for x in axes)
+
+    def _fresh_share(self, access: Access) -> float:
+        """Of a window that a loop slides along a tile, most steps find their cells in the first cache."""
+        share, sizes, last = 1.0, self.schedule.sizes, self.workload.program.grid.levels[-1:]
+        for level, axis in self.workload.windows(access):
+            tile = sizes[axis] * (self.schedule.teams if axis in map(ir.level_variable, last) else 1)
+            window, steps = self.lengths.of[ir.level_variable(level)], self._steps((level,))
+            share *= min(1, (tile + window) / (tile + window / steps) / steps)
+        return share
 
     def _add_traffic(self, totals: dict[str, float]) -> set[Nest]:
         """Gives the loops that wait for memory."""
@@ -160,7 +179,8 @@ class Counter:
             # Loads at shifted indices share all but the edge of a tile.
             columns = zip(*(access.node.indices for access, _ in group), strict=True)
             edges = sum((len(set(x)) - 1) / math.prod(self.schedule.sizes[a] for a in x[0].axes) for x in columns)
-            totals["cached_bytes"] += (moved := fetched * self._steps(nest) * min(1 + edges, len(group)))
+            steps = self._steps(nest) * (self._fresh_share(group[0][0]) if is_load else 1)
+            totals["cached_bytes"] += (moved := fetched * steps * min(1 + edges, len(group)))
             if (operand, is_load) in seen:
                 totals["reread_bytes"] += cells
                 totals["kept_bytes"] += moved
@@ -170,6 +190,26 @@ class Counter:
             far |= {nest} if is_load else set()
             seen.add((operand, is_load))
         return far
+
+
+def _reach(access: Access, lengths: Mapping[analysis.Source, float]) -> float:
+    """How many cells it touches. What moves one index, as a window and its position do, may reach the same ones."""
+    counts, spans = defaultdict[int, float](lambda: 1), defaultdict[int, float](float)
+    for source, length in lengths.items():
+        dimension, step = access.steps[source]
+        counts[dimension] *= length
+        spans[dimension] += length * step if isinstance(access.node.indices[dimension], ir.Map) else math.inf
+    return math.prod(min(count, max(spans[dimension], 1)) for dimension, count in counts.items())
+
+
+def _padding(size: int, length: float) -> float:
+    return math.ceil(length / size) * size / length
+
+
+@functools.cache
+def _mean_padding(size: int, low: float, high: float) -> float:
+    lengths = (max(1, round(low * (high / low) ** ((step + 0.5) / _SAMPLES))) for step in range(_SAMPLES))
+    return sum(_padding(size, length) for length in lengths) / _SAMPLES
 
 
 def _consecutive(bits: Sequence[Bit], layout: Layout) -> int:

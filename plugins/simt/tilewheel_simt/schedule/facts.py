@@ -18,6 +18,7 @@ Proof = tuple[str, ...] | None
 
 _STEPS = 2, 3, 4
 """Of accesses that still move whole vectors."""
+_MOST_STEP = 256
 
 
 def both(*proofs: Proof) -> Proof:
@@ -29,6 +30,15 @@ def runs_along(access: AccessNode, axis: Axis, dimension: int, step: int = 1) ->
     form = analysis.affine(access.indices[dimension])
     is_unit = form is not None and form.is_linear and form.coefficients.get(axis) == analysis.Polynomial.of(step)
     return is_unit and sum(axis in index.axes for index in access.indices) == 1
+
+
+def rising_steps(index: Value) -> dict[Axis, int]:
+    """How far each axis moves an i32 index, if they all move it up by small numbers."""
+    form = analysis.affine(index)
+    if not (form and form.is_linear and index.dtype is ir.i32):
+        return {}
+    steps = {axis: step.constant or 0 for axis, step in form.coefficients.items()}
+    return steps if all(0 < step <= _MOST_STEP for step in steps.values()) else {}
 
 
 def without_sign(value: Value) -> Value:
@@ -228,7 +238,8 @@ class Facts(analysis.LoopBounds):
         while isinstance(base, Map) and base.op in ("add", "sub") and ir.constant(base.args[1]) is not None:
             offset += (ir.constant(base.args[1]) or 0) * (1 if base.op == "add" else -1)
             base = base.args[0]
-        if self._counts_up(base) and base.axes == index.axes and abs(offset) < 1 << 20:
+        is_safe = self._counts_up(base) or (offset > 0 and base.dtype is ir.i32 and not self._has_dots)
+        if is_safe and base.axes == index.axes and abs(offset) < 1 << 20:
             return base, offset
         if isinstance(index, Map) and index.op == "add" and index.dtype is ir.i32 and not self._has_dots:
             for lanes, scalar in (index.args, index.args[::-1]):

@@ -35,6 +35,9 @@ class Plan:
     main_accesses: Set[ir.Node]
     siblings: Mapping[ir.Fold, list[ir.Fold]]
     margins: Margins | None
+    walking: Set[analysis.Source]
+    """What changes from one step of a loop to the next."""
+    scatters: Mapping[ir.Store, list[Value]]
 
     @staticmethod
     def of(schedule: Schedule) -> Plan:
@@ -62,6 +65,7 @@ class Plan:
         sums = carried_reductions(program), long_sums(program), long_products(program)
         found = approximate, spellings, *sums, set(main_accesses(program))
         facts, siblings = Facts(schedule), ir.fold_siblings(program)
-        return Plan(
-            schedule, Placement(schedule), facts, ir.users(program), region, *found, siblings, find_margins(facts)
-        )
+        loops = (node.over for node in ir.nodes_of(program, ir.Loop) if isinstance(node.over, ir.Tiles | ir.Range))
+        walking = analysis.Dependence(program).on(map(ir.level_variable, loops))
+        moving = find_margins(facts), walking, analysis.scatters(program)
+        return Plan(schedule, Placement(schedule), facts, ir.users(program), region, *found, siblings, *moving)

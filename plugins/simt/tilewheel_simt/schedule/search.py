@@ -24,8 +24,6 @@ Point = tuple[int, ...]
 
 _BLOCK, _SMALL_BLOCK = 256, 64
 _STARTS, _WORTH_A_STEP = 3, 0.998
-_WEIGHT_OF_SHORT = 0.12
-"""How much it counts that a schedule also suits short extents, where the case leaves them open."""
 _MOST_ELEMENTS_BITS = 6
 """Of one tile in one thread, where there is a choice."""
 
@@ -41,9 +39,8 @@ class Search:
     def __init__(self, program: ir.Program, machine: Machine, case: Case, shares_subgroups: bool = True) -> None:
         self.sizer = sizer = Sizer(program, machine, case)
         self.workload = Workload(sizer.roomy())
-        usual, short = self.workload.lengths(case.lengths), self.workload.short_lengths(case.lengths)
-        self.lengths = (case.has_short_loops and short) or usual
-        self._short = None if case.single or case.has_short_loops else short
+        short = self.workload.short_lengths(case.lengths) if case.has_short_loops else None
+        self.lengths = short or self.workload.lengths(case.lengths)
         is_block = any(
             (program.shared, ir.thread_counts(program), ir.exclusive_operands(program), ir.nodes_of(program, ir.Take))
         )
@@ -87,10 +84,7 @@ class Search:
             return math.inf
         # The extents of a thin product are taken to be a layer's.
         judge = cycles if self.sizer.case.single else score
-        time = judge(counter.counts())
-        if self._short:
-            time *= (cycles(Counter(self.workload, schedule, self._short).counts()) / time) ** _WEIGHT_OF_SHORT
-        return time * 16.0 ** max(0, bits - _MOST_ELEMENTS_BITS)
+        return judge(counter.counts()) * 16.0 ** max(0, bits - _MOST_ELEMENTS_BITS)
 
     def counter(self, point: Point, lengths: Lengths) -> Counter:
         return Counter(self.workload, self.schedule(point), lengths)

@@ -14,14 +14,14 @@ from tilewheel_simt.schedule.cost import cycles, times
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.search import Point, Search
 from tilewheel_simt.schedule.sizing import Sizer
+from tilewheel_simt.schedule.workload import SHORT_LOOP
 from tilewheel_simt.variants.cases import Case
 from tilewheel_simt.variants.host import host_expressions
 from tilewheel_simt.variants.ladders import ladders
 from tilewheel_simt.variants.streaming import limited, refuse_huge_tiles, streamed
 
-_PRIVATE_BYTES, _PRIVATE_RUN, _FEWEST_RUNS = 32 << 10, 32768, 16
-_SHORT_LOOP = 40
-_BAND_HEIGHT, _BAND_WIDTH = 4, 8192
+_PRIVATE_BYTES, _PRIVATE_THREADS, _PRIVATE_RUN, _FEWEST_RUNS = 32 << 10, 256, 32768, 16
+_BAND_HEIGHT, _BAND_WIDTH, _NARROW_BAND = 16, 8192, 384
 _MOST_NODES = 1000
 """A larger program gets no kernels for short classes, each of which would take long to compile."""
 _WORTH_A_KERNEL, _WORTH_SCALARS = 1.2, 2.5
@@ -47,11 +47,19 @@ def _privatised(program: ir.Program, machine: Machine) -> Iterator[tuple[Search,
         f"{_PRIVATE_RUN // _FEWEST_RUNS} <= {steps(found.levels)}",
         *(f"{host[extent]} <= {most}" for extent, most in found.limits.items()),
     )
+    # Each block clears and sums a copy, and several small ones overlap that with their counting.
+    machine = replace(machine, max_threads=min(machine.max_threads, _PRIVATE_THREADS))
     *rows, last = map(ir.level_variable, found.levels)
-    widths = dict.fromkeys((last, ir.level_variable(found.program.grid.levels[-1])), _BAND_WIDTH) if rows else {}
-    lengths = {x: n for x, n in (widths | dict.fromkeys(rows, _BAND_HEIGHT)).items() if isinstance(x, Axis)}
-    for is_aligned in (True, False):
-        search = search_for(found.program, machine, Case(is_aligned, conditions=conditions, lengths=lengths))
+    widths = (last, ir.level_variable(found.program.grid.levels[-1])) if rows else ()
+    # A band of wide rows has only a few, which would leave most of a taller tile empty.
+    is_wide = (f"{_PRIVATE_RUN // _BAND_HEIGHT} <= {steps(found.levels[-1:])}",) * any(
+        isinstance(x, Axis) for x in rows
+    )
+    for is_aligned, tests in dict.fromkeys([(True, is_wide), (False, is_wide), (False, ())]):
+        sizes = dict.fromkeys(widths, _BAND_WIDTH if tests == is_wide else _NARROW_BAND)
+        sizes |= dict.fromkeys(rows, 1 if tests == is_wide else _PRIVATE_RUN // _NARROW_BAND)
+        lengths = {x: n for x, n in sizes.items() if isinstance(x, Axis)}
+        search = search_for(found.program, machine, Case(is_aligned, conditions=(*conditions, *tests), lengths=lengths))
         yield search, search.best_point()
 
 
@@ -126,7 +134,7 @@ def _for_short_loops(search: Search, point: Point) -> Iterator[tuple[Search, Poi
     loops = search.workload.open_loops(case.lengths)
     if not loops or not all(bound in host for level in loops for bound in (level.start, level.stop)):
         return
-    are_short = (f"steps({host[level.start]}, {host[level.stop]}, 1) <= {_SHORT_LOOP}" for level in loops)
+    are_short = (f"steps({host[level.start]}, {host[level.stop]}, 1) <= {SHORT_LOOP}" for level in loops)
     case = replace(case, conditions=(*case.conditions, *are_short), has_short_loops=True)
     short = Search(search.workload.program, search.sizer.machine, case)
     short.more_conditions = search.more_conditions

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tilewheel import analysis, ir
 from tilewheel.analysis import carried_reductions
@@ -25,9 +26,10 @@ Spread = tuple[tuple[Axis, ...], Frame]
 """A value's axes, and the frame in which it is computed."""
 Neighbours = tuple[tuple[Axis | None, ...], frozenset[tuple[int, ...]]]
 
-_TYPICAL_CELLS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 16, 1024
-_SHORT, _PARTS, _TILE = 12, 96, 64
-"""Typical lengths: of a short extent, of a split's parts, and of the tiles by which a pass counts instances."""
+_TYPICAL_CELLS, _TYPICAL_TERMS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 1 << 29, 16, 1024
+SHORT_LOOP = 40
+_SHORT, _SEGMENT, _PARTS, _TILE = 7, 16, 96, 64
+"""Typical lengths: of a short extent, a segment, a split's parts, and the tiles by which a pass counts instances."""
 _INSTRUCTIONS = {"broadcast": 0, "bitcast": 0, "div": 9, "sqrt": 9, "rsqrt": 3, "exp": 8, "exp2": 3, "pow": 70}
 _INSTRUCTIONS |= dict.fromkeys(("log", "log2", "log1p", "expm1", "tanh", "erf", "sin", "cos", "floordiv", "mod"), 22)
 """Of an f32 or an i32, where that is not 1."""
@@ -54,6 +56,8 @@ class Lengths:
     """How far each axis and counter runs."""
     strides: Mapping[Access, Mapping[analysis.Source, float]]
     """In bytes."""
+    doubts: Mapping[Axis, tuple[float, float]] = field(default_factory=dict)
+    """For the tile axes whose lengths are guesses, the range in which those may lie."""
 
 
 class Workload:
@@ -69,6 +73,8 @@ class Workload:
         self._margins = find_margins(self._facts)
         self.unmasked = tiles if self._margins else set()
         """The axes whose tiles are full where it matters."""
+        self.segments = [x for x in found if x not in program.grid.levels and not self._loaded.isdisjoint(ir.bounds(x))]
+        """The loops whose bounds are loaded."""
         self.has_loops = bool(ir.nodes_of(program, ir.Loop))
         self.instructions: Counter[tuple[Nest, Spread]] = Counter()
         self.accesses: list[Access] = []
@@ -80,7 +86,9 @@ class Workload:
         """How many loads in a row each wait for the one before."""
         self.barriers: Counter[Nest] = Counter()
         self._wanted: dict[Value, dict[Frame, None]] = defaultdict(dict)
-        self._carried = set(carried_reductions(program))
+        self._carried: dict[ir.Node, int] = {
+            node: 1 + len(each.outer) for node, each in carried_reductions(program).items()
+        }
         self._siblings = ir.fold_siblings(program)
         nests = {node: _nest(around) for node, around in ir.walk_nested(program.grid.body)}
         for node in reversed(nests):
@@ -105,10 +113,10 @@ class Workload:
             self.instructions[(*nest, *ir.levels(node)), ((), ((), None))] += 6
         elif isinstance(node, ir.Reduce | ir.Scan):
             frame, over = placement.frame(node.source), node.over if isinstance(node, ir.Reduce) else (node.over,)
-            words = -(-node.source.dtype.bytes // 4) + 2 * (node.dtype is not node.source.dtype)
+            words = -(-node.dtype.bytes // 4)
             self._want(node.source, frame)
             self.instructions[nest, (node.source.axes, frame)] += 2 * words * (2 if isinstance(node, ir.Scan) else 1)
-            self.exchanges[nest[: -1 if node in self._carried else None], (node.axes, frame), over, words] += 1
+            self.exchanges[nest[: len(nest) - self._carried.get(node, 0)], (node.axes, frame), over, words] += 1
         elif isinstance(node, ir.Fold | ir.Take | ir.Sort):
             self._add_exchange(node, nest)
         elif isinstance(node, AccessNode):
@@ -272,6 +280,7 @@ class Workload:
                 known[source] = max(1, (bounds[1] - bounds[0]) / ([*bounds[2:], 1][0] or 1))  # type: ignore[operator]
             elif isinstance(source, Axis):
                 length = by_order.get(source.order) or self._schedule.case.limits.get(source) or source.typical
+                length = length or _SEGMENT * (level in self.segments)
                 known |= {source: _PARTS} if source.counts_parts else {source: length} if length else {}
         grid = self.program.grid
         unknown = [source for source in map(ir.level_variable, grid.levels) if source not in known]
@@ -287,13 +296,50 @@ class Workload:
         }
 
     def _sharing(self, known: Mapping[analysis.Source, float]) -> Lengths:
-        shares = [float(_TYPICAL_CELLS)]
+        shares, spaces = [float(_TYPICAL_CELLS)], [(self._spanning(access), _TYPICAL_CELLS) for access in self.accesses]
         for nest, (axes, _) in [*self.instructions, *((each.nest, (each.frame[0], 0)) for each in self.accesses)]:
             levels = [x for x in (*self.program.grid.levels, *nest) if isinstance(x, GridLevel)]
-            sources = {*axes, *map(ir.level_variable, levels)} - {x.axis for x in levels if getattr(x, "parent", None)}  # type: ignore[union-attr]
+            spaces.append(({*axes, *map(ir.level_variable, levels)}, _TYPICAL_TERMS))
+        inner = {x for x, level in self._levels.items() if getattr(level, "parent", None)}
+        for sources, size in ((sources - inner, size) for sources, size in spaces):
             if unknown := len(sources - known.keys()):
-                shares.append((_TYPICAL_CELLS / math.prod(known.get(x, 1) for x in sources)) ** (1 / unknown))
-        return self.measured(defaultdict(lambda: max(4.0, min(shares)), known))
+                shares.append((size / math.prod(known.get(x, 1) for x in sources)) ** (1 / unknown))
+        return replace(self.measured(defaultdict(lambda: max(4.0, min(shares)), known)), doubts=self._doubts(known))
+
+    def windows(self, access: Access) -> list[tuple[GridLevel, Axis]]:
+        """The loops that move an index which an axis of the grid moves too, as a filter's does, with those axes."""
+        tiles = [x.axis for x in self.program.grid.levels if isinstance(x, ir.Tiles) and x.axis in access.steps]
+        loops = [x for x in access.nest if isinstance(x, GridLevel) and ir.level_variable(x) in access.steps]
+        return [
+            (loop, axis)
+            for loop, axis in itertools.product(loops, tiles)
+            if (place := access.steps[axis][0]) == access.steps[ir.level_variable(loop)][0]
+            if axis in access.node.indices[place].axes and access.node.indices[place] not in self._loaded
+        ]
+
+    def _spanning(self, access: Access) -> set[analysis.Source]:
+        return access.steps.keys() - {ir.level_variable(loop) for loop, _ in self.windows(access)}
+
+    def _doubts(self, known: Mapping[analysis.Source, float]) -> dict[Axis, tuple[float, float]]:
+        unknown, doubts = [source for source in self._sources if source not in known], dict[Axis, tuple[float, float]]()
+        loops = [x for x in unknown if x in self._levels and self._levels[x] not in self.program.grid.levels]
+        rows = ir.union_axes(access.node.indices[-1] for access in self.accesses if len(access.node.indices) > 1)
+        # Any other may be a batch, which is often of one.
+        shifted = ir.union_axes(x for access in self.accesses for x in access.node.indices if isinstance(x, ir.Map))
+        is_long = len(unknown) == 1 and math.prod(known.values()) <= _FAR
+        for axis, level in self._levels.items():
+            if not (isinstance(axis, Axis) and isinstance(level, ir.Tiles)) or level.parent or axis.size:
+                continue
+            is_grid = level in self.program.grid.levels
+            if axis in unknown:
+                # A loop that the host can find short has a kernel of its own.
+                is_alone = {ir.bounds(self._levels[x]) for x in loops} == {ir.bounds(level)} and not is_grid
+                is_split = is_alone and self._facts.host.keys() >= set(ir.bounds(level))
+                least = SHORT_LOOP if is_split else _SEGMENT if axis in rows else 2 if axis in shifted else 0.5
+                doubts |= {} if is_long else {axis: (least, 16.0 * _FAR)}
+            elif ir.constant(level.stop) is None and not (is_grid and self.program.grid.typical):
+                doubts[axis] = known[axis] / 4, known[axis] * 2
+        return doubts
 
     def measured(self, lengths: Mapping[analysis.Source, float]) -> Lengths:
         """With the strides that these lengths give dense operands."""
@@ -305,8 +351,11 @@ class Workload:
                     extents[dimension] = max(extents[dimension] or 0, round(lengths[source]))
             order = sorted(range(len(extents)), key=self._schedule.case.dimension(access.node.memory).__eq__)
             inner = {place: math.prod(extents[x] or _FAR for x in order[k + 1 :]) for k, place in enumerate(order)}
+            # Neighbouring segments start a whole segment apart.
+            walked = [x for x in map(ir.level_variable, self.segments) if x in access.steps]
+            apart = {source: lengths[x] for x in walked for source in self._dependence.of([x]) - {x}}
             strides[access] = {
-                source: step * access.node.memory.dtype.bytes * inner[dimension]
+                source: step * apart.get(source, 1) * access.node.memory.dtype.bytes * inner[dimension]
                 for source, (dimension, step) in access.steps.items()
             }
         return Lengths(lengths, strides)

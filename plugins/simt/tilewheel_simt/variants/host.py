@@ -8,6 +8,7 @@ They hold 64-bit integers, `+ - * == <=`, `dims[i]`, and calls of these:
     steps(start, stop, step)           the length of that range, which is 0 for a step of 0
     aligned(operand, dimension, bytes) whether that stride is 1, and `bytes` divides the address and the other strides
     packed(operand, bytes)             the same, for the last two dimensions as one; see `Machine.knows_packed`
+    narrow(operand, dimension)         whether that stride, in bytes, is an i32; see `Dialect.step`
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from tilewheel_simt.machine import Machine
 from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, main_accesses
 from tilewheel_simt.variants.host import host_expressions
 
-_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (16, 32, 64, 128), (4, 16, 64), (4, 16, 32, 256, 2048)
+_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (16, 32, 64, 128, 512), (4, 16, 64), (4, 16, 32, 256, 2048)
 _SHORT_LOOP = 64
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
@@ -79,7 +79,10 @@ def _transposed(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Lad
         level = rows[firsts[0]]
         if host.keys() >= set(ir.bounds(level)):
             are_many = f"{_MANY_ROWS} <= steps({host[level.start]}, {host[level.stop]}, 1)"
-            yield [Case(False, limits, frozenset(node.memory for node in loads), conditions=(are_many,), is_dense=True)]
+            turned = frozenset(node.memory for node in loads)
+            # Of three or more extents, these two are the likely ones to be long.
+            lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
+            yield [Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths)]
 
 
 def _by_row(base: Case, row: Axis, most: int, needed: Sequence[int], offered: Sequence[int]) -> Ladder:

@@ -43,7 +43,15 @@ def streamed(program: ir.Program, case: Case, longest: int = LONGEST_DOT_AXES[0]
     lifting = [passes.lift_loop] * (not (has_dots or case.long_axis))
     sink_adds = functools.partial(passes.sink_adds, held=case.limits)
     return passes.run_passes(
-        program, [stream_long_axes, *lifting, sink_adds, passes.compensate_running_sums, load_early]
+        program,
+        [
+            stream_long_axes,
+            *lifting,
+            sink_adds,
+            passes.compensate_running_sums,
+            passes.expand_arg_reductions,
+            load_early,
+        ],
     )
 
 
