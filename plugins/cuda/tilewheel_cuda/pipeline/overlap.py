@@ -57,8 +57,7 @@ class _Delayed:
     delay: Delay
     words: str
     carried: Tile
-    pending: list[str] | None = None
-    """The conditions under which an earlier step left the dot to be started. None where there was no such step."""
+    is_pending: bool = False
 
 
 class OverlappingConsumer(Consumer):
@@ -149,7 +148,7 @@ class OverlappingConsumer(Consumer):
             unit.start(self, product, flight.accumulator, flight.sides, counted(own_rows(product), 0))
         else:
             self._take_off(unit, product)
-        if delayed and delayed.pending is not None and node is delayed.delay.lead:
+        if delayed and delayed.is_pending and node is delayed.delay.lead:
             self._start_delayed(delayed)
 
     def _is_alone(self, dot: ir.Dot) -> bool:
@@ -255,22 +254,19 @@ class OverlappingConsumer(Consumer):
         self.delayed = delayed = _Delayed(delay, product.unit.declare_words(self, product), carries.plain[delay.carry])
 
         def step() -> None:
-            for _ in versions(self, loop):
-                carries.enter()
-                self.block(loop.body)
-                carries.update([carry for carry in carries.plain if carry is not delay.carry])
+            carries.enter()
+            self.block(loop.body)
+            carries.update([carry for carry in carries.plain if carry is not delay.carry])
 
-        # A first step of its own doubles the code. It gains two warpgroups up to 5%, and a lone one nothing.
-        is_peeled = self.schedule.threads > WARPGROUP
         with repeated(self, loop.body), self.when([f"{step_count(self, level)} > 0"]):
-            if is_peeled:
-                with self.braces():
-                    enter(self, level, "0")
+            with self.braces():
+                enter(self, level, "0")
+                for _ in versions(self, loop):
                     step()
-            with steps(self, level, first=int(is_peeled)) as number:
-                delayed.pending = [] if is_peeled else [f"{number} > 0"]
-                step()
-            delayed.pending = []
+            delayed.is_pending = True
+            with steps(self, level, first=1):
+                for _ in versions(self, loop):
+                    step()
             self._start_delayed(delayed)
             self._land(len(self.flights))
         self.delayed = None
@@ -303,18 +299,9 @@ class OverlappingConsumer(Consumer):
         ring, copy = self.copies[product.b]
         flight = _Flight(dot, product.unit.declare(self, product), Sides(delayed.words, ring.tile(self, copy, lag=1)))
         self.fill(flight.accumulator, delayed.carried, dot.axes, product.layout)
-        with self.when(pending := delayed.pending or []):
-            product.unit.start(self, product, flight.accumulator, flight.sides)
-            if pending:
-                self.line("} else {")
-                self.line("tw_wgmma_commit();  // an empty group, so that every step waits for as many")
-
-        def release() -> None:
-            with self.when(pending):
-                self.release(ring, lag=1)
-
+        product.unit.start(self, product, flight.accumulator, flight.sides)
         flight.landing += [
-            release,
+            functools.partial(self.release, ring, lag=1),
             functools.partial(self.fill, delayed.carried, flight.accumulator, dot.axes, product.layout),
         ]
         self.flights.append(flight)
