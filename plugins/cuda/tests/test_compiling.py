@@ -108,7 +108,7 @@ def test_an_f32_dot_is_not_tf32_unless_asked():
     ("name", "fixed", "only", "instructions"),
     [
         ("matmul", {}, "pipeline0", ["m64n256k16", "multicast::cluster", "setmaxnreg", "tensor.2d.global.shared"]),
-        ("linear_gelu", {}, "pipeline1", ["bar.arrive"]),
+        ("linear_gelu", {}, "pipeline2", ["bar.arrive"]),
         ("linear_int8", {}, "pipeline0", ["tensor.2d.shared", "sub.rn.bf16x2", "stmatrix"]),
         ("causal_attention", {"D": 128}, "pipeline0", ["tensor.4d.shared", "wgmma.wait_group.sync.aligned 1"]),
         ("paged_decode", {"D": 128}, "pipeline1", ["cp.async.cg"]),
@@ -316,6 +316,11 @@ def test_only_an_extent_that_the_copies_leave_free_gets_a_kernel_without_vectors
     """Each has one kernel for its sides as they are written, and one for each transposed."""
     device = tw.printed_kernels(PRODUCTS[name], "cuda:sm_80", ONE_TILING, Any=tw.bf16)[-2]
     assert device.source.count("_pipeline") == count
+
+
+def test_the_general_kernel_checks_a_page_table_in_short_tiles(examples):
+    device, _ = tw.printed_kernels(examples["paged_decode"], "cuda:sm_80", ONE_TILING, T=tw.bf16, D=64, Page=16)
+    assert re.findall(r"// Tiles: .*n = (\d+)\.", device.source)[-1] == "1024"
 
 
 def test_attention_of_a_fixed_width_spends_little_on_calls_that_are_not_aligned(examples):

@@ -17,7 +17,7 @@ from tilewheel_simt.schedule.tiling import PlainUnit, Product, Schedule, serial_
 from tilewheel_simt.variants.cases import Case, main_accesses
 
 _SERIAL_SIZE = 8
-_ELEMENTS_BESIDE_DOTS = 32
+_ELEMENTS_BESIDE_DOTS, _CHECKS_BESIDE_DOTS = 32, 4
 _LARGE = 1 << 10
 
 
@@ -33,6 +33,17 @@ def sides(dot: Dot, program: ir.Program) -> tuple[Value, Value]:
 
 def _own_axes(side: Value, other: Value) -> list[Axis]:
     return [axis for axis in side.axes if axis not in other.axes]
+
+
+def _checking_axes(program: ir.Program) -> list[Axis]:
+    """Of the loops that only check indices. Without vectors, each check of a thread is a branch to compile."""
+    return [
+        loop.over.axis
+        for loop in ir.nodes_of(program, ir.Loop)
+        if isinstance(loop.over, ir.Tiles) and not loop.carries
+        if all(analysis.is_flag(program, node) for node in ir.nodes_of(loop.body, ir.Store, ir.Atomic, ir.Print))
+        if all(set(node.axes) <= {loop.over.axis} for node in ir.nodes_of(loop.body, Value))
+    ]
 
 
 class Sizer:
@@ -110,6 +121,8 @@ class Sizer:
         """For a program with dots, whose tiles follow from `blocking`."""
         dots = ir.nodes_of(self.program, Dot)
         units, threads = self._size_dots(dots, blocking), max(self.fewest_threads, blocking.threads)
+        for axis in _checking_axes(self.program) * (not self.case.is_aligned):
+            self._share([axis], threads * _CHECKS_BESIDE_DOTS)
         self._size_others(threads * _ELEMENTS_BESIDE_DOTS)
         result, later = self.schedule(threads, {}), analysis.Dependence(self.program).on(dots)
         whole_rows = any(node.source in later for node in ir.nodes_of(self.program, ir.Reduce))
