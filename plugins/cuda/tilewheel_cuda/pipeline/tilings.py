@@ -56,6 +56,8 @@ class TilingSet:
     """For programs that scale each step's product. In a cluster, their pauses would hold up another block."""
     parts: tuple[Tiling, ...] = ()
     """For products whose depth is cut into parts. Those fill the GPU, so tiles need not come in every size."""
+    split: tuple[Tiling, ...] = ()
+    """For their transposed sides, and for the core's split, whose count of parts is made to suit these."""
     images: tuple[Tiling, ...] = ()
     """Beside `batched`, which takes the large calls, for rows that run along two tiled axes."""
     longest: int = 256
@@ -86,16 +88,11 @@ class TilingSet:
         """For sides as they are written, and for a transposed one."""
         levels, dots = ir.tile_levels(program), ir.nodes_of(program, ir.Dot)
         outer = {level.axis for level in program.grid.levels if isinstance(level, ir.Tiles) and level.axis.size}
-        if self.parts and all(dot.over in levels and dot.over.typical for dot in dots):
-            # The core cuts as many parts as fill the GPU with tiles of 64 rows or more.
-            return (split := _without_few_rows(self.parts)), split
+        if self.split and all(dot.over in levels and dot.over.typical for dot in dots):
+            return self.split, self.split
         if self.parts and all(dot.over in levels and levels[dot.over].parent in outer for dot in dots):
-            return self.parts, self.parts
+            return self.parts, self.split
         return self.products, self.transposed
-
-
-def _without_few_rows(tilings: tuple[Tiling, ...]) -> tuple[Tiling, ...]:
-    return tuple(tiling for tiling in tilings if not tiling.by_warps)
 
 
 def _for_side(program: ir.Program, load: ir.Load, transposed: tuple[Tiling, ...]) -> tuple[Tiling, ...]:
@@ -108,7 +105,7 @@ def _for_side(program: ir.Program, load: ir.Load, transposed: tuple[Tiling, ...]
         return transposed
     columns = set(dot.right.axes) - {dot.over}
     is_layer = any(set(other.axes) == columns for other in ir.nodes_of(program, ir.Load))
-    return () if is_layer or not is_direct(program) else _without_few_rows(transposed)
+    return () if is_layer or not is_direct(program) else tuple(x for x in transposed if not x.by_warps)
 
 
 def is_direct(program: ir.Program) -> bool:
@@ -129,10 +126,10 @@ def _group_count(program: ir.Program) -> str | None:
 
 
 _WIDE, _SMALL, _THIN = Tiling(128, 256, cluster=2), Tiling(64, 128), Tiling(64, 32, depth=128)
-_PING_PONG = Tiling(128, 128, cluster=2, ping_pong=True)
+_TALL, _PING_PONG = Tiling(256, 128, cluster=2), Tiling(128, 128, cluster=2, ping_pong=True)
 _FEW_ROWS, _SQUARE = Tiling(16, 32, depth=256, by_warps=True), Tiling(64, 64, depth=128)
 WGMMA = TilingSet(
-    products=(_WIDE, _PING_PONG, Tiling(128, 128), _SMALL, _THIN, _FEW_ROWS),
+    products=(_WIDE, _TALL, _PING_PONG, Tiling(128, 128), Tiling(128, 64), _SMALL, _THIN, _FEW_ROWS),
     transposed=(_WIDE, _SMALL, _THIN, _FEW_ROWS),
     chained=(Tiling(128, 128), Tiling(64, 128)),
     batched=(_WIDE, Tiling(128, 128, cluster=2), Tiling(256, 64, cluster=2)),
@@ -145,7 +142,8 @@ WGMMA = TilingSet(
         Tiling(64, 16, 256),
     ),
     scaled=(Tiling(256, 128), Tiling(128, 128), Tiling(128, 64), _SMALL, _THIN, _FEW_ROWS),
-    parts=(Tiling(128, 128), _SQUARE, _FEW_ROWS),
+    parts=(Tiling(128, 128), Tiling(128, 64), _SQUARE, _THIN, _FEW_ROWS),
+    split=(Tiling(128, 128), _SQUARE, _FEW_ROWS),
     images=(Tiling(128, 128), Tiling(128, 64), _SQUARE),
     longest=512,
 )
