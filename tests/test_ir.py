@@ -168,3 +168,8 @@ def test_an_analysis_runs_once_for_each_program_and_keeps_none_alive():
     alive = weakref.ref(program)
     del program
     assert alive() is None
+
+
+def test_copies_of_an_axis_keep_their_order():
+    copies = [ir.Axis("part", 3) for _ in range(40)]
+    assert ir.ordered([*copies, *copies]) == tuple(copies)

@@ -29,7 +29,7 @@ from tilewheel.analysis.carries import (
 )
 from tilewheel.analysis.cells import are_same_cells, may_interleave, set_the_same_flag, shift
 from tilewheel.analysis.coverage import assigned_operands, covers, is_assigned, is_covered
-from tilewheel.analysis.dependence import Dependence, Source, data_dependent, scatters
+from tilewheel.analysis.dependence import Dependence, Source, data_dependent, reached, scatters
 from tilewheel.analysis.features import HOST_OPS, beyond_tiles, is_host_operation
 from tilewheel.analysis.forms import Exponential, Scale, ShiftedSum, exponentials, scalings, shifted_sums, without_casts
 from tilewheel.analysis.kinds import (
@@ -101,6 +101,7 @@ __all__ = [
     "may_interleave",
     "may_repeat",
     "pairs_needing_no_copy",
+    "reached",
     "refuse_shared_stores",
     "scalings",
     "scatters",

@@ -91,6 +91,11 @@ def test_transposes_of_every_size_of_element(target, dtype, transposing, between
     # The last two are large enough for their stores to pass the cache by.
     for m, n, width, pitch in [
         (1, 1, 1, 9),
+        (3, 5, 3, 3),
+        (3, 77, 3, 3),
+        (7, 77, 7, 8),
+        (77, 3, 77, 77),
+        (21, 19, 21, 21),
         (131, 517, 131, 140),
         (70, 64, 50, 64),
         (1100, large, 1100, 1152),
@@ -169,6 +174,30 @@ def test_outputs_large_enough_to_pass_the_cache_by(target, dtype, width, pitch, 
     out = memory[start : start + len(x) * pitch].reshape(-1, pitch)[:, :width]
     assert (tw.compile(doubled_rows, target, {"threads": 4})(x, out) == 2 * x).all()
     assert (memory == 9).sum() == memory.size - x.size
+
+
+@kernel
+def mirrored(x: Wide[M, N], out: Out[Wide[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, N - 1 - n] = 2 * x[m, n] + x[m, N - 1 - n]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rows_that_run_backwards_at_any_length(target, dtype, between_guard_pages):
+    compiled = tw.compile(mirrored, target)
+    # The last two pass the cache by, where the end of a row is aligned for it.
+    for shape in [*((2, width) for width in range(35)), (4200, 1024), (4200, 1027)]:
+        x = between_guard_pages(whole_numbers(*shape, dtype=dtype), shape[1] % 2)
+        assert (compiled(x) == 2 * x[:, ::-1] + x).all()
+
+
+@pytest.mark.parametrize("dtype", [f32, tw.bf16], ids=str)
+def test_a_column_major_left_side_beside_many_columns(target, dtype, between_guard_pages):
+    compiled = tw.compile(EXAMPLES["matmul_split_k"], target)
+    for m, n, k in [(1, 1600, 9), (3, 1600, 70), (50, 1601, 530), (37, 400, 3)]:
+        a, b = whole_numbers(m, k), whole_numbers(k, n)
+        left = between_guard_pages(a.astype(dtype.numpy, "F"), True)
+        np.testing.assert_array_equal(compiled(left, b.astype(dtype.numpy)), a @ b)
 
 
 @kernel

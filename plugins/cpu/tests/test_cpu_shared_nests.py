@@ -51,12 +51,18 @@ def printed(function, **variant):
 
 @pytest.mark.parametrize(
     ("function", "variant"),
-    [(complex_product, {"T": f32}), (butterflies, {}), (swapped_halves, {}), (momentum_step, {})],
+    [
+        (complex_product, {"T": f32}),
+        (complex_product, {"T": tw.f64}),
+        (butterflies, {}),
+        (swapped_halves, {}),
+        (momentum_step, {}),
+    ],
 )
 def test_stores_to_different_cells_share_a_nest(function, variant):
     source = printed(function, **variant)
     assert source.count("FOR_CHUNKS(") + source.count("FOR_VECTORS(") == 1
-    assert ("store_pairs_f32(" in source) == (function in (complex_product, butterflies))
+    assert ("store_pairs_f" in source) == (function in (complex_product, butterflies))
 
 
 def layouts(values):

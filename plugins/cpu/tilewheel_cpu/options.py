@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
-from tilewheel.backend import ConfigError, Options
+from tilewheel.backend import ConfigError, Options, check_options
 
 MAX_TILE = 1 << 20
 
@@ -23,10 +23,7 @@ class CpuOptions:
 
 
 def read_options(options: Options) -> CpuOptions:
-    known = [option.name for option in fields(CpuOptions)]
-    for key in options:
-        if key not in known:
-            raise ConfigError(f"cpu has no option `{key}`", hint=f"it has {', '.join(known)}")
+    check_options("cpu", options, dict.fromkeys(option.name for option in fields(CpuOptions)))
     read = CpuOptions(**options)
     if not isinstance(read.tiles, Mapping):
         raise ConfigError(f"the cpu option `tiles` is {read.tiles!r}", hint="write tiles = { m = 96, n = 256 }")

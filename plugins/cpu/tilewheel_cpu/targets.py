@@ -53,7 +53,7 @@ def find_target(arch: str | None) -> CpuTarget:
         description=description,
         dtypes=DTYPES,
         archs=known,
-        native=("log1p", "expm1", "fold", "take", "sort"),
+        native=("expm1", "fold", "take", "sort"),
         works_in_place=True,
         isas=isas,
         # Not the number of threads, on which the bits of a result must not depend.

@@ -48,7 +48,7 @@ def find_sharing(program: ir.Program, vector_axis: VectorAxis) -> Sharing:
     in_turn = frozenset() if _adds_in_a_loop(program, met) else met
     at_once = set(program.grid.levels if in_turn else parallel)
     contended = frozenset(memory for memory, levels in apart.items() if not at_once <= set(levels)) - met
-    atomic = contended & {node.memory for node in ir.walk(program) if isinstance(node, ir.Atomic)}
+    atomic = contended & {node.memory for node in ir.nodes_of(program, ir.Atomic)}
     privatised = frozenset(memory for memory in contended if _is_privatisable(program, memory))
     by_row = frozenset(memory for memory in contended - atomic if _takes_scattered_rows(program, memory, vector_axis))
     return Sharing(parallel, ordered, in_turn, contended - atomic, by_row, atomic, privatised, bool(exclusive))
@@ -68,8 +68,7 @@ def _takes_scattered_rows(program: ir.Program, memory: ir.Memory, vector_axis: V
 
 
 def _is_privatisable(program: ir.Program, memory: ir.Memory) -> bool:
-    readers, accesses = ir.users(program), [node for node in ir.walk(program) if isinstance(node, Access)]
-    accesses = [node for node in accesses if node.memory is memory]
+    readers, accesses = ir.users(program), ir.accesses(program, memory)
     is_blind = all(
         isinstance(node, ir.Store) or (isinstance(node, ir.Atomic) and node.op == "add" and not readers[node])
         for node in accesses

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Value, bare
 
-from tilewheel_cpu.emit.spellings import literal, spell, value_type
+from tilewheel_cpu.emit.spellings import literal, memory_type, spell, value_type
+from tilewheel_cpu.schedule.bands import Band
 from tilewheel_cpu.schedule.buffers import Buffer
 from tilewheel_cpu.schedule.planning import Plan
 
@@ -19,11 +19,13 @@ class Code:
         self.plan = plan
         self.names = ir.Names()
         self.bounds = analysis.LoopBounds(plan.program)
-        self.shapes = {nest.axes for nest in plan.nests}
         self.loaded = analysis.data_dependent(plan.program)
         self.lines: list[str] = []
         self.scratch: dict[str, tuple[bool, str, str]] = {}
         """Whether it is rare, the type and the size in bytes of each array in a thread's scratch."""
+        self.constants: dict[str, tuple[str, str]] = {}
+        """The type and the value of what instances need and is the same for all."""
+        self.definitions: dict[str, None] = {}
         self.per_lane: set[Value] = set()
         """Scalars that are arrays, with an element for each thread of a subgroup."""
         self.in_range: set[tuple[Value, Value]] = set()
@@ -45,6 +47,11 @@ class Code:
         yield
         self._depth -= 1
         self.line(end)
+
+    def initialise(self, declaration: str, items: Iterable[str]) -> None:
+        with self.block(f"{declaration} =", "};"):
+            for item in items:
+                self.line(f"{item},")
 
     @contextlib.contextmanager
     def loops(self, axes: Sequence[Axis], is_unrolled: bool = False) -> Iterator[None]:
@@ -69,7 +76,7 @@ class Code:
 
     def volume(self, axes: Sequence[Axis]) -> str:
         """The most positions that a tile with these axes can have."""
-        return functools.reduce("times({}, {})".format, map(self.size, axes)) if axes else "1"
+        return " * ".join(map(self.size, axes)) or "1"
 
     def note(self, location: ir.Location) -> None:
         if self._noted != (location.file, location.line):
@@ -104,11 +111,22 @@ class Code:
     def count_of(self, level: ir.Tiles | ir.Range) -> str:
         """The number of a level's steps."""
         step = self.size(level.axis) if isinstance(level, ir.Tiles) else self.scalar(level.step)
-        return f"steps({self.scalar(level.start)}, {self.scalar(level.stop)}, {step})"
+        return self.steps(level.start, level.stop, step)
+
+    def steps(self, start: Value | None, stop: Value, step: str = "1") -> str:
+        first = self.scalar(start) if start else "0"
+        is_dim = (first, step) == ("0", "1") and stop in self.plan.program.dims
+        return f"(i64){self.scalar(stop)}" if is_dim else f"steps({first}, {self.scalar(stop)}, {step})"
 
     def step_and_steps(self, level: ir.Range) -> tuple[str, str]:
         """The number of a loop's current step, and how many it has."""
         return f"{self.names.of(level.counter)}step", f"{self.names.of(level.counter)}steps"
+
+    def operand(self, memory: ir.Memory) -> str:
+        return f"call->operands[{self.plan.program.operands.index(memory)}]"
+
+    def is_banded(self, band: Band) -> str:
+        return "is_column_major(&{}, {}, {})".format(self.operand(band.access.memory), *band.places)
 
     def stride(self, memory: ir.Memory, place: int) -> str:
         return f"{self.names.of(memory)}stride{place}"
@@ -129,14 +147,22 @@ class Code:
         return f"rounded_{value_type(node.dtype, is_vector)}({bare(text)})" if node in self.plan.rounded else text
 
     def is_streamed(self, memory: ir.Memory) -> str:
-        return f"{self.names.of(memory)}is_streamed"
+        name, size = f"{self.names.of(memory)}is_streamed", memory.dtype.bytes
+        sizes = f"{size} * {self.cells(memory)}, {size}ll * {self.scalar(memory.extents[-1])}"
+        self.constants[name] = "bool", f"is_streamed(job, {self.names.of(memory)}, {sizes})"
+        return name
+
+    def cells(self, memory: ir.Memory) -> str:
+        return " * ".join(f"(i64){self.scalar(extent)}" for extent in memory.extents) or "1"
+
+    def defined(self, functions: str, dtype: ir.DType) -> str:
+        """Has the runtime's macro of this name define its functions for a dtype, and gives their suffix."""
+        self.definitions[f"DEFINE_{functions}({memory_type(dtype)}, {8 * dtype.bytes})"] = None
+        return memory_type(dtype)
 
     def reserve(self, name: str, c_type: str, factors: Sequence[str], is_rare: bool = False) -> str:
         """Adds an array of the product of `factors` elements to the scratch. Those that are rarely touched go last."""
-        size = f"sizeof({c_type})"
-        for factor in factors:
-            size = f"times({size}, {factor})"
-        self.scratch[name] = is_rare, c_type, size
+        self.scratch[name] = is_rare, c_type, " * ".join([f"1.0 * sizeof({c_type})", *factors])
         return name
 
     def buffer(self, buffer: Buffer) -> str:

@@ -79,40 +79,42 @@ class Dots:
         with code.block(f"tw_cpu_dot {name} =", "};"):
             code.line(f"{self._result(product, product.left.axes + product.right.axes)},")
             for field, side in (("left", product.left), ("right", product.right)):
-                sizes = [code.size(axis) for axis in side.axes]
-                most = f"maximum_i64({' * '.join(sizes) or 1}, {depth})"
+                sizes, most = [*map(code.size, side.axes)], f"maximum_i64({code.volume(side.axes)}, {depth})"
                 lines = code.reserve(f"{name}{field}", "address", [most, *segments])
                 code.reserve(f"{lines}_spare", memory_type(side.value.dtype), [*sizes, depth, *segments])
                 code.line(f".{field} = {{{lines}, SIDE_{side.value.dtype}}},")
             work = code.reserve("dot_work", "char", ["TW_CPU_DOT_WORK"])
             code.line(f".accumulates = {accumulates}, .job = job, .work = {work},")
             if product.dot.dtype is ir.f32:
-                sizes = [f"{depth} > TW_CPU_LONG_DEPTH", *map(code.size, product.left.axes + product.right.axes)]
+                sizes = [f"({depth} > TW_CPU_LONG_DEPTH)", *map(code.size, product.left.axes + product.right.axes)]
                 code.line(f".totals = {code.reserve(f'{name}totals', 'f64', sizes, is_rare=True)},")
         return name
 
     def _add_segment(self, product: Product, name: str) -> None:
-        self._print_side(product.left, product.dot.over, name, "left")
-        self._print_side(product.right, product.dot.over, name, "right")
-        self.code.line(f"{name}.depth = {self.code.count(product.dot.over)}, ++{name}.segments;")
+        code, depth = self.code, product.dot.over
+        # The product would transpose its left side again for each window of columns.
+        is_narrow = f"{code.count(product.right.axes[0])} <= TW_CPU_MANY_COLUMNS"
+        for side, field, tests in ((product.left, "left", [is_narrow]), (product.right, "right", [])):
+            if len(side.along) == 1:
+                self._list_side(product, side, side.along[0], name, field, "")
+                continue
+            assert isinstance(side.value, ir.Load)
+            usual, other = (code.stride(side.value.memory, place_of(side.value, axis)) for axis in side.along)
+            is_other = f"{usual} != 1 && {other} == 1"
+            crosses = " && ".join([is_other if side.along[0] is depth else f"!({is_other})", *tests])
+            self._list_side(product, side, side.axes[0], name, field, f"if ({crosses})")
+            self._list_side(product, side, depth, name, field, "else")
+        code.line(f"{name}.depth = {code.count(depth)}, ++{name}.segments;")
 
-    def _print_side(self, side: Side, depth: Axis, name: str, field: str) -> None:
-        code, value, lines = self.code, side.value, f"{name}{field}"
-
-        def print_lines(along: Axis, head: str) -> None:
-            axes = side.axes if along is depth else (depth,)
-            with code.block(head):
-                if along is depth:
-                    code.line(f"{name}.{field}.along_depth = true;")
-                if side.in_place:
-                    assert isinstance(value, ir.Load)
-                    first = " * ".join([f"{name}.segments", *map(code.count, axes)])
-                    list_lines(code, value, along, axes, lines, f"{lines}_spare", first)
-                else:
-                    list_lines_of_tile(code, value, along, axes, lines, f"{lines}_spare")
-
-        if len(side.along) > 1:
-            assert isinstance(value, ir.Load)
-            usual, other = (code.stride(value.memory, place_of(value, axis)) for axis in side.along)
-            print_lines(side.along[1], f"if ({usual} != 1 && {other} == 1)")
-        print_lines(side.along[0], "else" * (len(side.along) > 1))
+    def _list_side(self, product: Product, side: Side, along: Axis, name: str, field: str, head: str) -> None:
+        code, lines, is_along_depth = self.code, f"{name}{field}", along is product.dot.over
+        axes = side.axes if is_along_depth else (product.dot.over,)
+        with code.block(head):
+            if is_along_depth:
+                code.line(f"{name}.{field}.along_depth = true;")
+            if side.in_place:
+                assert isinstance(side.value, ir.Load)
+                first = " * ".join([f"{name}.segments", *map(code.count, axes)])
+                list_lines(code, side.value, along, axes, lines, f"{lines}_spare", first)
+            else:
+                list_lines_of_tile(code, side.value, along, axes, lines, f"{lines}_spare")

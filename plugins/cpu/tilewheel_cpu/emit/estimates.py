@@ -14,10 +14,6 @@ from tilewheel_cpu.emit.code import Code
 Counted = ir.Tiles | ir.Range
 
 
-def operand_bytes(code: Code, operand: ir.Memory) -> str:
-    return " * ".join([f"{operand.dtype.bits / 8}", *map(code.scalar, operand.extents)])
-
-
 class Estimates:
     def __init__(self, code: Code) -> None:
         program, self.code = code.plan.program, code
@@ -27,20 +23,24 @@ class Estimates:
         """The indices or steps that a level covers, if the launch can tell."""
         if not analysis.is_uniform(self.code.plan.program, level):
             return None
-        return f"steps({', '.join(map(self.code.scalar, ir.bounds(level)))}{', 1' * isinstance(level, ir.Tiles)})"
+        return self.code.steps(
+            level.start, level.stop, self.code.scalar(level.step) if isinstance(level, ir.Range) else "1"
+        )
 
     def operand_bytes(self) -> str:
-        return " + ".join(operand_bytes(self.code, each) for each in self.code.plan.program.operands) or "0"
+        factors = (
+            [f"{each.dtype.bits / 8}", *map(self.code.scalar, each.extents)] for each in self.code.plan.program.operands
+        )
+        return " + ".join(map(" * ".join, factors)) or "0"
 
     def cycles(self) -> str:
         """An estimate for the whole launch, from which it takes its number of threads."""
         weights: dict[tuple[str, ...], float] = defaultdict(float)
         for node, around in ir.walk_nested(self.code.plan.program):
             if around and not isinstance(node, ir.Region):
-                axes, factors = ir.loop_axes(node), self._elements(node, around)
-                weights[tuple(sorted(factors))] += cycles_of(
-                    node, self.code.plan.layout.vector_axis(axes) if axes else None
-                )
+                axes = ir.loop_axes(node)
+                along = self.code.plan.layout.vector_axis(axes) if axes else None
+                weights[tuple(sorted(self._elements(axes, around)))] += cycles_of(node, along)
         return (
             " + ".join(" * ".join([f"{weight:.3f}", *factors]) for factors, weight in weights.items() if weight) or "0"
         )
@@ -60,10 +60,9 @@ class Estimates:
             lines = sides[load].along if load in sides else [plan.layout.vector_axis(load.axes)]
             if all(axis in load.indices[-1].axes for axis in lines):
                 is_box = analysis.classify(load).kind is analysis.AccessKind.TENSOR
-                levels = [level for region in around for level in ir.levels(region) if not isinstance(level, ir.Tiles)]
                 nests = [nest for nest in plan.nests if load in plan.fusion.nodes(nest)]
                 for axes, is_banded in [(n.axes, (n, load) in plan.bands) for n in nests] or [(load.axes, False)]:
-                    factors = [*map(self._steps, levels), *map(self._whole_length, axes)]
+                    factors = self._elements(axes, around)
                     terms.append(" * ".join(["1.0" if is_banded else "2.0", *factors]))
                     is_read_again |= not is_box or len(factors) > len(load.indices)
         counts = Counter(terms)
@@ -72,31 +71,21 @@ class Estimates:
 
     def adds(self, memory: ir.Memory) -> tuple[str, str]:
         """The terms that are added to an operand, and those that meet in one cell. It needs the tile sizes."""
-        total, met = [], []
+        # Not from the bounds of a loop, whose steps may well meet.
+        values, total, met = ir.nodes_of(self.code.plan.program, ir.Value), [], []
+        made_from: dict[analysis.Source, list[analysis.Source]]
+        made_from = {value: [value.axis] if isinstance(value, ir.Index) else [*ir.inputs(value)] for value in values}
+        made_from |= {axis: [level.parent] for axis, level in self._levels.items() if level.parent}
         for store, around in ir.walk_nested(self.code.plan.program):
             if isinstance(store, ir.Store) and store.memory is memory:
-                sources = self._variables_in(store.indices)
+                sources = analysis.reached(made_from, store.indices)
                 levels = [level for region in around for level in ir.levels(region)]
                 moving = [lv for lv in levels if isinstance(lv, Counted) and ir.level_variable(lv) in sources]
                 others = [level for level in levels if level not in moving]
                 tiles = [self._steps(level) for level in others if isinstance(level, ir.Tiles)]
-                total.append(" * ".join(["1.0", *tiles, *self._elements(store, around)]))
+                total.append(" * ".join(["1.0", *tiles, *self._elements(ir.loop_axes(store), around)]))
                 met.append(" * ".join(["1.0", *map(self._steps, others)]))
         return " + ".join(total), " + ".join(met)
-
-    def _variables_in(self, indices: Sequence[ir.Value]) -> set[analysis.Source]:
-        """Without those that only set the bounds of a loop, whose steps may well meet."""
-        found: set[analysis.Source] = set()
-        pending: list[analysis.Source] = list(indices)
-        while pending:
-            if (source := pending.pop()) in found:
-                continue
-            found.add(source)
-            if isinstance(source, Axis):
-                pending += filter(None, [self._levels[source].parent] if source in self._levels else [])
-            else:
-                pending += [source.axis] if isinstance(source, ir.Index) else ir.inputs(source)
-        return found
 
     def _steps(self, level: ir.Level) -> str:
         if isinstance(level, ir.Tiles) and level.parent is not None:
@@ -105,10 +94,10 @@ class Estimates:
             return self.code.count_of(level)
         return str(level.count if isinstance(level, ir.Threads) else GUESSED_STEPS)
 
-    def _elements(self, node: ir.Node, around: Sequence[ir.Region]) -> list[str]:
-        """Factors of the positions at which a node runs, if it ran only once for all the tiles that it lacks."""
+    def _elements(self, axes: Sequence[Axis], around: Sequence[ir.Region]) -> list[str]:
+        """Factors of the positions at which a node with these axes runs, counting the tiles that it lacks as one."""
         levels = [level for region in around for level in ir.levels(region) if not isinstance(level, ir.Tiles)]
-        return [*map(self._steps, levels), *map(self._whole_length, ir.loop_axes(node))]
+        return [*map(self._steps, levels), *map(self._whole_length, axes)]
 
     def _whole_length(self, axis: Axis) -> str:
         if axis.extent is not None:

@@ -11,26 +11,24 @@ from tilewheel import ir
 from tilewheel.ir import Value, bare
 
 from tilewheel_cpu.analysis.accesses import computed_inputs, density, place_of, walks_a_line
-from tilewheel_cpu.analysis.costs import cost_of
 from tilewheel_cpu.analysis.sums import may_be_long
 from tilewheel_cpu.emit import spellings
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.folds import print_fold
 from tilewheel_cpu.emit.lines import list_lines
-from tilewheel_cpu.emit.prefetching import Fetches, bypasses_cache, print_row_fetch
+from tilewheel_cpu.emit.prefetching import Fetches, print_row_fetch
 from tilewheel_cpu.emit.scalars import Position
 from tilewheel_cpu.emit.spellings import identity, memory_type, operation, to_memory, value_type
 from tilewheel_cpu.emit.strips import print_strip_reductions
 from tilewheel_cpu.emit.sums import part_of_tile, start_sum
 from tilewheel_cpu.emit.vectors import Vectors
+from tilewheel_cpu.schedule.bands import Band
 from tilewheel_cpu.schedule.fusion import Nest
-from tilewheel_cpu.schedule.pairs import find_partners, runs_backwards, takes_every_other
+from tilewheel_cpu.schedule.pairs import find_partners, shuffled_step
 
 Sums = dict[ir.Reduce, tuple[str, str]]
 
 _LONGEST_INLINE_TEXT = 70
-_SHORT_BODY = 24
-"""In instructions. Unrolling a longer one gains little, and takes long to compile."""
 
 
 def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
@@ -40,7 +38,7 @@ def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
         return
     for root in roots:
         code.note(root.location)
-        if isinstance(root, ir.Reduce) and root not in code.plan.running and not nest.strip_vectors:
+        if isinstance(root, ir.Reduce) and root not in code.plan.fusion.running and not nest.strip_vectors:
             _start_reduction(code, root, nest)
     if nest.crossing:
         _print_transposition(code, nest, nest.crossing)
@@ -160,9 +158,7 @@ class _Row(Vectors):
         super().__init__(code, nest.axes[-1])
         self.nest = nest
         self.roots = roots
-        self.is_large = not any(set(nest.axes) < set(other) for other in code.shapes)
-        """Whether it is one of the nests that take most of the time."""
-        self.partners = find_partners(roots, self.axis)
+        self.partners = find_partners(roots, self.axis, code.plan.is_wide)
         self.folds: dict[object, list[str]] = {}
         self.between_blocks: list[str] = []
         """They move partial sums to f64."""
@@ -182,10 +178,8 @@ class _Row(Vectors):
                 if self.axis in value.axes and value not in self.vectors:
                     self._define(value, self.expression(value))
             self._root(root)
-        count, is_short = code.count(self.axis), sum(map(cost_of, (*inlined, *self.roots))) <= _SHORT_BODY
-        is_short &= all(walks_a_line(node, self.axis) for node in inlined if isinstance(node, ir.Load))
-        is_unrolled = is_short and self.is_large and (self.axis.size is None or self.axis.size >= 32)
-        head = f"{'FOR_CHUNKS' if is_unrolled else 'FOR_VECTORS'}({self.at}, {count},"
+        count = code.count(self.axis)
+        head = f"{'FOR_CHUNKS' if self.nest.is_unrolled else 'FOR_VECTORS'}({self.at}, {count},"
         before = [f"if ({fetches.reach}) {{", *(f"  {line}" for line in fetching), "}"] if fetches else []
         before += [f"if (STARTS_BLOCK({self.at})) {{ {' '.join(self.between_blocks)} }}"] if self.between_blocks else []
         if before:
@@ -213,18 +207,37 @@ class _Row(Vectors):
         """Its line, and the spare that serves if that is not contiguous."""
         code, band = self.code, self.code.plan.bands.get((self.nest, access))
         name, room = code.names.fresh(f"{access.memory.name}_spare"), code.size(self.axis)
-        if access in self.partners or (isinstance(access, ir.Load) and takes_every_other(access, self.axis)):
-            band, room = None, f"times(3, {room})"
+        if access in self.partners or (isinstance(access, ir.Load) and self._step(access) == 2):
+            band, room = None, f"3 * {room}"
         elif band:
             rows = code.size(band.rows) if isinstance(band.rows, ir.Axis) else code.scalar(band.rows.stop)
-            room = f"band_room({band.condition(code.plan.program)}, {rows}, {room})"
+            room = f"band_room({code.is_banded(band)}, {rows}, {room})"
         spare = code.reserve(name, memory_type(access.memory.dtype), [room])
         print_row_fetch(self.position, access, self.axis)
-        line = self.position.line(access, self.axis, band=band)
-        return f"turned({line})" if self._is_turned(access) else line, spare
+        fields = [".streams = is_too_large_to_cache(job)"] if code.plan.is_transposed_output(access) else []
+        line = self.position.line(access, self.axis, fields=fields + (self._in_band(band) if band else []))
+        return f"turned({line})" if self._step(access) == -1 else line, spare
 
-    def _is_turned(self, access: ir.Load | ir.Store) -> bool:
-        return runs_backwards(access, self.axis) and access not in self.partners
+    def _in_band(self, band: Band) -> list[str]:
+        code, rows = self.code, band.rows
+        is_banded = " && ".join([code.is_banded(band), *self.position.box_is_inside(band.access)])
+        row, count = (code.at(rows), code.count(rows)) if isinstance(rows, ir.Axis) else code.step_and_steps(rows)
+        return [f".row = {row}", f".rows = {is_banded} ? {count} : 0"]
+
+    def _step(self, access: ir.Load | ir.Store) -> int | None:
+        return shuffled_step(access, self.axis, self.code.plan.is_wide)
+
+    def _place(self, access: ir.Load | ir.Store, row: str) -> str:
+        return (
+            f"{row} + {self.code.count(self.axis)} - {self.at} - lanes"
+            if self._step(access) == -1
+            else f"{row} + {self.at}"
+        )
+
+    def _in_order(self, access: ir.Load | ir.Store, vector: str) -> str:
+        if self._step(access) != -1:
+            return vector
+        return f"backwards_{self.code.defined('BACKWARDS', access.memory.dtype)}({vector}, lanes)"
 
     def expression(self, node: Value) -> str:
         if not isinstance(node, ir.Fold):
@@ -238,12 +251,10 @@ class _Row(Vectors):
         c_type, name = memory_type(node.dtype), code.names.fresh(f"{node.memory.name}_row")
         (line, spare), fill = self._line(node), self.position.fill_bits(node)
         if node.fill and density(node, self.axis) == 1:
-            return self._load_clipped(c_type, name, f"{line}, {spare}", fill)
-        read, load = "read_line", f"load_{c_type}({name} + {self.at}, lanes)"
-        if takes_every_other(node, self.axis):
-            read, load = "read_evens", f"load_evens_{c_type}({name} + 2 * {self.at}, lanes)"
-        elif self._is_turned(node):
-            load = f"load_backwards_{c_type}({name} + {code.count(self.axis)} - {self.at}, lanes)"
+            return self._load_clipped(code.defined("CLIPPED", node.dtype), name, f"{line}, {spare}", fill)
+        read, load = "read_line", self._in_order(node, f"load_{c_type}({self._place(node, name)}, lanes)")
+        if self._step(node) == 2:
+            read, load = "read_evens", f"load_evens_{code.defined('PAIRS', node.dtype)}({name} + 2 * {self.at}, lanes)"
         code.line(f"const {c_type}* const {name} = {read}({line}, {spare}, {fill});")
         self.needs_lanes = True
         return load
@@ -284,17 +295,8 @@ class _Row(Vectors):
         lock = f"tw_cpu_row_lock(job, {line}.offset)" if store.memory in code.plan.sharing.locked_by_row else None
         if lock:
             code.line(code.unless_private(store.memory, f"tw_cpu_lock(job, {lock});"))
-        write, streams, finish = f"store_{c_type}(", "false", f"finish_line({line}, {spare});"
-        if store.memory in code.plan.streamable:
-            streams = code.names.fresh("streams")
-            code.line(f"const bool {streams} = {code.is_streamed(store.memory)} && can_stream({line});")
-            write = f"stream_{c_type}({streams}, "
-        if bypasses_cache(code.plan, store):
-            bypasses = code.names.fresh("bypasses")
-            code.line(f"const bool {bypasses} = is_too_large_to_cache(job) && is_contiguous({line});")
-            code.line(f"{c_type}* const {row} = {bypasses} ? {spare} : start_line({line}, {spare});")
-            finish = f"{bypasses} ? STREAM_LINE(&{line}, {spare}) : {finish}"
-        elif store.memory.mode.adds:
+        finish = f"finish_line({line}, {spare});"
+        if store.memory.mode.adds:
             start = f"read_line({line}, {spare}, 0)"
             if store.memory in code.plan.compensated:
                 lost = code.lost(store.memory)
@@ -304,10 +306,14 @@ class _Row(Vectors):
             value = spellings.added(f"load_{c_type}({row} + {self.at}, lanes)", value, dtype, is_vector=True)
         else:
             code.line(f"{c_type}* const {row} = start_line({line}, {spare});")
-        place = self.at
-        if self._is_turned(store):
-            write, place = f"store_backwards_{c_type}({streams}, ", f"{code.count(self.axis)} - {self.at}"
-        self.writes.append(f"{write}{row} + {place}, {self._stored(value, dtype)}, lanes);")
+        write = f"store_{c_type}("
+        if code.plan.may_stream(store):
+            streams, can_stream = code.names.fresh("streams"), f"can_stream({line}, {int(self._step(store) == -1)})"
+            code.line(f"const bool {streams} = {code.is_streamed(store.memory)} && {can_stream};")
+            write = f"stream_{code.defined('STREAM', dtype)}({streams}, "
+        self.writes.append(
+            f"{write}{self._place(store, row)}, {self._in_order(store, self._stored(value, dtype))}, lanes);"
+        )
         self.after += [finish, *([code.unless_private(store.memory, f"tw_cpu_unlock({lock});")] if lock else [])]
 
     def _store_pair(self, even: ir.Store, odd: ir.Store) -> None:
@@ -317,7 +323,7 @@ class _Row(Vectors):
         code.line(f"const tw_cpu_line {second} = {self.position.line(odd, self.axis)};")
         code.line(f"{memory_type(dtype)}* const {row} = start_pairs({first}, {second}, {spare});")
         values = ", ".join(self._stored(self.vector(store.value), dtype) for store in (even, odd))
-        self.writes.append(f"store_pairs_{memory_type(dtype)}({row} + 2 * {self.at}, {values}, lanes);")
+        self.writes.append(f"store_pairs_{code.defined('PAIRS', dtype)}({row} + 2 * {self.at}, {values}, lanes);")
         self.after.append(f"finish_pairs({first}, {second}, {row}, {spare});")
 
     def _stored(self, vector: str, dtype: ir.DType) -> str:
@@ -401,6 +407,7 @@ class _Row(Vectors):
             scale = f" * {step.numerator}" * (step.numerator != 1) + f" / {step.denominator}" * (step.denominator != 1)
             length = math.ceil(abs(step) * fetches.length)
             fetch = f"PREFETCH_SPAN({code.names.of(stream.memory)}, {later} + {part}{scale}, {length});"
-            is_needless = isinstance(stream, ir.Store) and stream.memory in code.plan.streamable
-            statements.append(f"if (!{code.is_streamed(stream.memory)}) {fetch}" if is_needless else fetch)
+            statements.append(
+                f"if (!{code.is_streamed(stream.memory)}) {fetch}" if code.plan.may_stream(stream) else fetch
+            )
         return statements

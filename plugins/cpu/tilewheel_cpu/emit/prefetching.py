@@ -97,13 +97,8 @@ def _streams(plan: Plan, nests: list[Nest], later: Sequence[Step], around: Seque
 
 def _is_worth_fetching(plan: Plan, stream: Stream) -> bool:
     """The result of a dot is too large to be worth its room in the cache."""
-    is_spared = isinstance(stream, ir.Store) and (bool(plan.products) or bypasses_cache(plan, stream))
+    is_spared = isinstance(stream, ir.Store) and (plan.products or plan.is_transposed_output(stream))
     return isinstance(stream.memory, ir.GlobalOperand) and not is_spared
-
-
-def bypasses_cache(plan: Plan, store: ir.Store) -> bool:
-    """A transposed tile's rows are short and far apart, so reading them only to overwrite them costs the most."""
-    return plan.transposes and store.memory.mode is ir.Mode.OUT and len(ir.loop_axes(store)) > 1
 
 
 def _neighbourhood(stream: Stream) -> object:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Iterator, Sequence
 
 from tilewheel import ir
 
 from tilewheel_cpu.emit.code import Code
-from tilewheel_cpu.emit.estimates import Estimates, operand_bytes
+from tilewheel_cpu.emit.estimates import Estimates
 from tilewheel_cpu.emit.levels import enter
 from tilewheel_cpu.emit.scalars import Position
 from tilewheel_cpu.emit.spellings import from_memory, memory_type
@@ -15,28 +17,35 @@ from tilewheel_cpu.emit.threads import BlocksWithThreads
 from tilewheel_cpu.emit.tiling import Tiling
 from tilewheel_cpu.options import CpuOptions
 from tilewheel_cpu.schedule.planning import Plan
-from tilewheel_cpu.schedule.short_rows import ShortRows, Span
+from tilewheel_cpu.schedule.short_rows import ShortRows
+
+_HEADERS = {
+    "<stdio.h>": "printf",
+    '"tw_cpu_math.h"': r"(exp|exp2|expm1|log|log2|pow|tanh|erf|sin|cos|sqrt|floor|ceil)_v?f\d\d",
+    '"tw_cpu_sort.h"': r"find_order_\w+",
+}
+"""With the functions that each defines. Reading them all would take longer than compiling a small kernel."""
 
 
 def print_plan(plan: Plan, options: CpuOptions) -> str:
     code, program = Code(plan), plan.program
-    variant = ", ".join(f"{name}={value}" for name, value in program.variant.items())
-    code.line(f"// {ir.source_note(program.location)}")
-    code.line(f"// Printed by tilewheel{f' for {variant}' * bool(variant)}.".encode("ascii", "replace").decode())
-    if any(isinstance(node, ir.Print) for node in ir.walk(program)):
-        code.line("#include <stdio.h>\n")
-    if plan.is_wide:
-        code.line("#define TW_WIDE_LANES")
-    code.line('#include "tw_cpu_kernel.h"\n')
-    if ir.nodes_of(program, ir.Sort):
-        code.line('#include "tw_cpu_sort.h"\n')
     if plan.short_rows:
         short = Code(plan.short_rows[1])
         _print_functions(short, options, "run_short_rows", "launch_short_rows")
-        code.lines += ["#ifndef TW_LAST_RESORT", *short.lines, "#endif", ""]
+        code.lines, code.definitions = ["#ifndef TW_LAST_RESORT", *short.lines, "#endif", ""], short.definitions
     _print_functions(code, options, "run", f"LAUNCH({program.symbol})")
-    code.line(f"DEFINE_TABLE({program.symbol})")
-    return "\n".join(code.lines) + "\n"
+    text = "\n".join([*code.definitions, "", *code.lines, f"DEFINE_TABLE({program.symbol})", ""])
+    includes = [f"#include {header}" for header, names in _HEADERS.items() if re.search(rf"\b({names})\(", text)]
+    return "\n".join([*_heading(plan), *includes, text])
+
+
+def _heading(plan: Plan) -> Iterator[str]:
+    program, variant = plan.program, ir.variant_text(plan.program.variant)
+    yield f"// {ir.source_note(program.location)}"
+    yield f"// Printed by tilewheel{f' for {variant}' if variant else ''}.".encode("ascii", "replace").decode()
+    if plan.is_wide:
+        yield "#define TW_WIDE_LANES"
+    yield '#include "tw_cpu_kernel.h"'
 
 
 def _print_functions(code: Code, options: CpuOptions, run: str, launch: str) -> None:
@@ -79,9 +88,6 @@ def _print_memories(code: Code) -> None:
         code.line(f"{'const ' * (operand.mode is ir.Mode.IN)}{c_type}* const {code.names.of(operand)} = {data};")
         for place, stride in enumerate(strides):
             code.line(f"const i64 {code.stride(operand, place)} = {stride};")
-        if operand in code.plan.streamable:
-            total, row = operand_bytes(code, operand), f"sizeof({c_type}) * {code.scalar(operand.extents[-1])}"
-            code.line(f"const bool {code.is_streamed(operand)} = is_streamed(job, &{tensor}, {total}, {row});")
     for memory in program.shared:
         sizes = [ir.constant(extent) or 0 for extent in memory.extents]
         code.reserve(code.names.of(memory), memory_type(memory.dtype), [str(math.prod(sizes))])
@@ -89,16 +95,12 @@ def _print_memories(code: Code) -> None:
             code.line(f"const i64 {code.stride(memory, place)} = {math.prod(sizes[place + 1 :])};")
 
 
-def _cells(code: Code, operand: ir.Memory) -> str:
-    return " * ".join(f"(i64){code.scalar(extent)}" for extent in operand.extents)
-
-
 def _print_copy(code: Code, operand: ir.Memory, data: str, strides: list[str]) -> tuple[str, list[str]]:
     """Clears this thread's copy of an operand. Returns the start and the strides of whichever is in use."""
-    is_copy, name, cells = code.is_copy(operand), f"{code.names.of(operand)}copy", _cells(code, operand)
+    is_copy, name, cells = code.is_copy(operand), f"{code.names.of(operand)}copy", code.cells(operand)
     c_type = memory_type(operand.dtype)
     code.line(f"const bool {is_copy} = is_worth_a_copy(job, {cells}, stop - first);")
-    code.line(f"{c_type}* const {name} = take(&scratch, room_for_a_copy(job, {cells}, sizeof({c_type})));")
+    code.reserve(name, c_type, [f"room_for_a_copy(&job, {cells})"])
     code.line(f"if ({is_copy}) __builtin_memset({name}, 0, sizeof({c_type}) * {cells});")
     if operand in code.plan.compensated:
         with code.block(f"if ({is_copy} && {code.lost(operand)})"):
@@ -126,10 +128,11 @@ def _print_run(code: Code, tiling: Tiling) -> None:
     blocks, sharing = BlocksWithThreads(code), code.plan.sharing
     code.line("const tw_call* const call = job->call;")
     _print_arguments(code)
+    arrays_go_at = len(code.lines)
     _print_memories(code)
     for place, axis in enumerate(tiling.levels):
         code.line(f"tile {code.names.of(axis)} = {{.size = job->tile_sizes[{place}]}};")
-    scratch_goes_at = len(code.lines)
+    constants_go_at = len(code.lines)
 
     # The instances' numbers are counted like an odometer, since a division is slow beside a small instance.
     numbers = {level: f"{code.names.of(ir.level_variable(level))}step" for level in sharing.levels}
@@ -148,9 +151,13 @@ def _print_run(code: Code, tiling: Tiling) -> None:
         if numbers:
             code.line(f"(void)({' && '.join(f'rolls_over(&{n}, {n}s)' for n in reversed(numbers.values()))});")
     _print_adding_copies(code)
-    rare_last = sorted(code.scratch.items(), key=lambda item: item[1][0])
-    arrays = [f"  {c_type}* const {name} = take(&scratch, {size});" for name, (_, c_type, size) in rare_last]
-    code.lines[scratch_goes_at:scratch_goes_at] = arrays
+    code.scratch = dict(sorted(code.scratch.items(), key=lambda item: item[1][0]))
+    constants = (f"  const {c_type} {name} = {value};" for name, (c_type, value) in code.constants.items())
+    code.lines[constants_go_at:constants_go_at] = constants
+    code.lines[arrays_go_at:arrays_go_at] = (
+        f"  {c_type}* const {name} = (void*)(scratch + job->array_starts[{place}]);"
+        for place, (name, (_, c_type, _)) in enumerate(code.scratch.items())
+    )
 
 
 def _print_coalescing(code: Code) -> None:
@@ -165,11 +172,8 @@ def _print_coalescing(code: Code) -> None:
 
 
 def _print_choice(code: Code, short: ShortRows) -> None:
-    def length(span: Span) -> str:
-        return f"steps({code.scalar(span[0]) if span[0] else 0}, {code.scalar(span[1])}, 1)"
-
-    rows = length(short.lanes) if short.lanes else "INT32_MAX"
-    tests = [f"are_short_rows({rows}, {each}, {short.longest})" for each in [*map(length, short.rows)] or ["1"]]
+    rows, lengths = code.steps(*short.lanes) if short.lanes else "INT32_MAX", [code.steps(*row) for row in short.rows]
+    tests = [f"are_short_rows({rows}, {length}, {short.longest})" for length in lengths or ["1"]]
     if merged := short.merged:
         tests = [f"are_joined(&call->operands[{number}], {code.scalar(merged.stop)})" for number in merged.operands]
     code.lines += ["#ifndef TW_LAST_RESORT"]
@@ -182,60 +186,50 @@ def _print_packing(code: Code, estimates: Estimates, launch: str) -> None:
     operands = code.plan.program.operands
     for number, operand in enumerate(() if code.plan.coalescing.opened else operands):
         if operand.mode is ir.Mode.IN and (reads := estimates.gathered_reads(operand)):
-            code.line(f"if (is_worth_packing(&call->operands[{number}], {_cells(code, operand)}, {reads}))")
+            code.line(f"if (is_worth_packing(&call->operands[{number}], {code.cells(operand)}, {reads}))")
             code.line(f"  return LAUNCH_PACKED({launch}, call, {len(operands)}, {number});")
 
 
 def _print_launch(code: Code, tiling: Tiling, options: CpuOptions, run: str, launch: str) -> None:
-    program, sharing, estimates = code.plan.program, code.plan.sharing, Estimates(code)
-    if code.plan.coalescing.pairs:
+    plan, estimates = code.plan, tiling.estimates
+    if plan.coalescing.pairs:
         _print_coalescing(code)
     _print_arguments(code)
-    if code.plan.short_rows:
-        _print_choice(code, code.plan.short_rows[0])
+    if plan.short_rows:
+        _print_choice(code, plan.short_rows[0])
     for axis, size in tiling.choices():
         code.line(f"tile {code.names.of(axis)} = {{.size = {size}}};")
     _print_packing(code, estimates, launch)
-    code.line(f"const double cycles = {estimates.cycles()};")
-    threads = "tw_cpu_threads_for(cycles)"
-    threads = f"minimum_i32({options.threads}, {threads})" if options.threads else threads
-    code.line(f"tw_cpu_job job = {{.run = {run}, .call = call, .threads = {threads}, .cycles = cycles}};")
-    code.line(f'job.name = "{program.symbol}";')
-    with code.block("const tw_cpu_split levels[] =", "};"):
-        for level in sharing.levels:
-            if isinstance(level, ir.Range):
-                code.line(f"{{{estimates.extent(level)}}},")
-            elif level.axis.size:
-                code.line(f"{{{code.count_of(level)}}},")
-            else:
-                split = f"&{code.size(level.axis)}, {tiling.granule(level.axis)}, {tiling.smallest(level.axis)}"
-                code.line(f"{{{estimates.extent(level)}, {split}}},")
-        if not sharing.levels:
-            code.line("{1},")
-    count = "sizeof levels / sizeof *levels"
+    code.line(f'tw_cpu_job job = {{.run = {run}, .call = call, .name = "{plan.program.symbol}"}};')
+    code.line(f"job.cycles = {estimates.cycles()};")
+    code.line(f"job.threads = minimum_i32({options.threads or 'INT32_MAX'}, tw_cpu_threads_for(job.cycles));")
+    code.line(f"job.operand_bytes = {estimates.operand_bytes()};")
+    code.line(f"job.filled = {sum(bit << number for number, bit in enumerate(plan.filled[:64])):#x};")
+    _print_sharing(code, tiling)
+    code.line(f"job.tile_sizes = (const int64_t[]){{{', '.join(map(code.size, tiling.levels)) or 0}}};")
+    sums = [f"{{&{code.operand(each)}, {', '.join(estimates.adds(each))}}}" for each in plan.compensated]
+    _print_array(code, "tw_cpu_sum", "sums", "sum_count", sums)
+    _print_array(code, "double", "array_bytes", "array_count", [size for *_, size in code.scratch.values()])
+    code.line("return tw_cpu_run(&job);")
+
+
+def _print_array(code: Code, c_type: str, name: str, count: str, items: Sequence[str]) -> None:
+    if items:
+        code.initialise(f"{c_type} {name}[]", items)
+        code.line(f"job.{name} = {name}, job.{count} = {len(items)};")
+
+
+def _print_sharing(code: Code, tiling: Tiling) -> None:
+    sharing = code.plan.sharing
+    levels = [f"{{{tiling.split(level)}}}" for level in sharing.levels] or ["{1}"]
+    code.initialise("const tw_cpu_split levels[]", levels)
     if sharing.must_repeat:
         order = f"{len(sharing.ordered)}, {'true' if sharing.in_turn else 'false'}"
-        code.line(f"tw_cpu_share_repeatably(&job, levels, {count}, {order});")
+        code.line(f"tw_cpu_share_repeatably(&job, levels, {len(levels)}, {order});")
     else:
-        code.line(f"job.instances = tw_cpu_share(levels, {count}, job.threads);")
-    code.line(f"job.operand_bytes = {estimates.operand_bytes()};")
-    code.line(f"job.filled = {sum(bit << number for number, bit in enumerate(code.plan.filled[:64])):#x};")
+        code.line(f"job.instances = tw_cpu_share(levels, {len(levels)}, job.threads);")
     if sharing.locked_by_row:
-        code.line("char row_locks[ROW_LOCKS] = {0};")
-        code.line("job.row_locks = row_locks;")
-    if code.plan.compensated:
-        with code.block("tw_cpu_sum sums[] =", "};"):
-            for operand in code.plan.compensated:
-                code.line(
-                    f"{{&call->operands[{program.operands.index(operand)}], {', '.join(estimates.adds(operand))}}},"
-                )
-        code.line("job.sums = sums, job.sum_count = sizeof sums / sizeof *sums;")
-    code.line(f"job.tile_sizes = (const int64_t[]){{{', '.join(map(code.size, tiling.levels)) or 0}}};")
-    for *_, size in code.scratch.values():
-        code.line(f"job.scratch_bytes += whole_lines({size});")
-    for operand in program.operands:
+        code.line("job.row_locks = (char[ROW_LOCKS]){0};")
+    for operand in code.plan.program.operands:
         if operand in sharing.privatised:
-            cells = _cells(code, operand)
-            code.line(f"job.scratch_bytes += whole_lines(room_for_a_copy(&job, {cells}, {operand.dtype.bytes}));")
-            code.line(f"make_pieces_worth_a_copy(&job, {cells});")
-    code.line("return tw_cpu_run(&job);")
+            code.line(f"make_pieces_worth_a_copy(&job, {code.cells(operand)});")

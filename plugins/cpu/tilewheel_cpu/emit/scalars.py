@@ -11,7 +11,6 @@ from tilewheel_cpu.analysis.accesses import Access, direct_form, line_along
 from tilewheel_cpu.emit import spellings
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.spellings import from_memory, memory_type, to_memory, value_type
-from tilewheel_cpu.schedule.bands import Band
 
 _FETCHING = ("add", "sub", "and", "or", "xor")
 
@@ -111,7 +110,7 @@ class Position:
         inside, offset = self.locate(access)
         return inside, f"{self.code.names.of(access.memory)}[{offset}]"
 
-    def line(self, access: Access, axis: Axis, skipped: Sequence[int] = (), band: Band | None = None) -> str:
+    def line(self, access: Access, axis: Axis, skipped: Sequence[int] = (), fields: Sequence[str] = ()) -> str:
         """The `tw_cpu_line` that an access walks along `axis`, as if the indices at `skipped` were 0."""
         code, memory, line = self.code, access.memory, line_along(access, axis)
         assert line is not None
@@ -120,14 +119,10 @@ class Position:
         assert form is not None
         first, step = self.linear(form, [axis]), code.polynomial(line.step)
         extent, stride = code.scalar(memory.extents[line.place]), code.stride(memory, line.place)
-        fields = f"(char*){code.names.of(memory)}", offset, inside or "true", first, step, extent, stride
-        named = f", .repeats = {line.repeats}" * (line.repeats > 1)
-        if band:
-            is_banded = " && ".join([band.condition(code.plan.program), *self.box_is_inside(access)])
-            rows = band.rows
-            row, count = (code.at(rows), code.count(rows)) if isinstance(rows, Axis) else code.step_and_steps(rows)
-            named += f", .row = {row}, .rows = {is_banded} ? {count} : 0"
-        return f"LINE({memory_type(memory.dtype)}, {', '.join(fields)}, {code.count(axis)}{named})"
+        start = f"(char*){code.names.of(memory)}", offset, inside or "true"
+        repeats = [f".repeats = {line.repeats}"] if line.repeats > 1 else []
+        every = *start, first, step, extent, stride, code.count(axis), *repeats, *fields
+        return f"LINE({memory_type(memory.dtype)}, {', '.join(every)})"
 
     def fill_bits(self, load: ir.Load) -> str:
         if load.fill is None:

@@ -68,7 +68,7 @@ def print_strip_reductions(code: Code, nest: Nest) -> None:
         for node, total in totals.items():
             if node in long:
                 code.line(f"FINISH_STRIP_SUM({long[node]}, {total.removesuffix('[u]')});")
-            strip.write(node, _joined(node, total, strip.stored(node)) if node in code.plan.running else total)
+            strip.write(node, _joined(node, total, strip.stored(node)) if node in code.plan.fusion.running else total)
         strip.flush()
 
 
@@ -237,9 +237,9 @@ class _Strip(Vectors):
         if density(load, self.axis) == 1 and load not in self._blocks:
             self.code.line(f"const tw_cpu_clipped {found} = read_whole_strip({part}, {self._width}, {spare}, {fill});")
             is_whole = f"has_cells({found}, 0, {self._width})"
-            return f"load_clipped_{memory_type(load.dtype)}({found}, u * W, {is_whole}, {fill})"
+            return f"load_clipped_{self.code.defined('CLIPPED', load.dtype)}({found}, u * W, {is_whole}, {fill})"
         self._find(load, found, f"read_strip({part}, {self._width}, {spare}, {fill})")
-        return f"load_strided_{memory_type(load.dtype)}({found}, u)"
+        return f"load_strided_{self.code.defined('GATHERS', load.dtype)}({found}, u)"
 
     def _store(self, store: ir.Store) -> None:
         """It ends a run of statements, since what follows may read its cells."""
@@ -247,7 +247,7 @@ class _Strip(Vectors):
             (part, found, spare), dtype = self._part(store), store.memory.dtype
             self._find(store, found, f"start_strip({part}, {self._width}, {spare})")
             value = to_memory(self.vector(store.value), dtype, is_vector=True)
-            self.writes.append(f"store_strided_{memory_type(dtype)}({found}, u, {bare(value)});")
+            self.writes.append(f"store_strided_{self.code.defined('GATHERS', dtype)}({found}, u, {bare(value)});")
             self.after.append(f"finish_strip({part}, {found}, {spare});")
         else:
             self.scatter(store)

@@ -30,7 +30,9 @@ def terms_of_a_step(code: Code, carry: ir.Carry, collected: Sequence[Value] = ()
     """Dots whose steps are `collected` count for themselves when they run."""
     terms = []
     for node in code.plan.long_sums[carry].adds:
-        parts = [value for value in ir.inputs(node) if isinstance(value, ir.Reduce) and value in code.plan.running]
+        parts = [
+            value for value in ir.inputs(node) if isinstance(value, ir.Reduce) and value in code.plan.fusion.running
+        ]
         if isinstance(node, ir.Dot):
             terms += [] if node in collected else [f"2 + {code.count(node.over)} / {MOST_TERMS}"]
         else:

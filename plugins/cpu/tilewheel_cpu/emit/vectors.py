@@ -110,7 +110,7 @@ class Vectors:
         return f"are_in_a_window({indices[last]}, {inside}, {row})"
 
     def _gather(self, load: ir.Load) -> str:
-        c_type, (start, tests, indices) = memory_type(load.dtype), self._locate(load)
+        c_type, (start, tests, indices) = self.code.defined("GATHERS", load.dtype), self._locate(load)
         inside, name = self.named("inside", "vi32", tests), self.code.names.fresh(load.memory.name)
         fill = to_memory(self.position.of(load.fill), load.dtype, is_vector=False) if load.fill else "0"
         fill = f"splat_{c_type}({fill})"

@@ -32,8 +32,8 @@ INLINE bool is_worth_a_copy(const tw_cpu_job* job, i64 cells, i64 instances) {
 }
 
 // For a copy, and for what its roundings lose.
-INLINE i64 room_for_a_copy(const tw_cpu_job* job, i64 cells, i64 bytes) {
-  return is_worth_a_copy(job, cells, job->instances) ? 2 * cells * bytes : 0;
+INLINE i64 room_for_a_copy(const tw_cpu_job* job, i64 cells) {
+  return is_worth_a_copy(job, cells, job->instances) ? 2 * cells : 0;
 }
 
 // Has threads take so many instances at a time that a copy costs little beside them, if each thread has enough.

@@ -7,27 +7,9 @@ INLINE tw_cpu_line turned(tw_cpu_line line) {
   return line;
 }
 
-// Lane 0 is the element before `end`. Only whole vectors stream, and only if `end` is aligned for it.
-#define DEFINE_BACKWARDS(T, store)                                                     \
-  INLINE v##T load_backwards_##T(const T* end, i64 lanes) {                            \
-    T part[W] = {0};                                                                   \
-    if (lanes < W) __builtin_memcpy(part + W - lanes, end - lanes, lanes * sizeof(T)); \
-    const v##T x = load_##T(lanes < W ? part : end - W, W);                            \
-    return SHUFFLE(x, x, EACH_LANE(LANE_REVERSED, ));                                  \
-  }                                                                                    \
-  INLINE void store_backwards_##T(bool streams, T* end, v##T x, i64 lanes) {           \
-    T part[W];                                                                         \
-    x = SHUFFLE(x, x, EACH_LANE(LANE_REVERSED, ));                                     \
-    if (lanes >= W) return store(T, streams && (uintptr_t)end % 16 == 0, end - W, x);  \
-    store_##T(part, x, W);                                                             \
-    __builtin_memcpy(end - lanes, part + W - lanes, lanes * sizeof(T));                \
+// Reverses the first `lanes` lanes.
+#define DEFINE_BACKWARDS(T, bits)                                     \
+  INLINE v##T backwards_##T(v##T x, i64 lanes) {                      \
+    const v##T both[2] = {SHUFFLE(x, x, EACH_LANE(LANE_REVERSED, ))}; \
+    return load_##T((const T*)both + W - lanes, W);                   \
   }
-#define STREAM_VECTOR(T, streams, at, x) stream_##T(streams, at, x, W)
-#define STORE_VECTOR(T, streams, at, x) ((void)(streams), store_##T(at, x, W))
-DEFINE_BACKWARDS(f32, STREAM_VECTOR)
-DEFINE_BACKWARDS(i32, STREAM_VECTOR)
-DEFINE_BACKWARDS(u32, STREAM_VECTOR)
-DEFINE_BACKWARDS(i16, STORE_VECTOR)
-DEFINE_BACKWARDS(u16, STORE_VECTOR)
-DEFINE_BACKWARDS(i8, STORE_VECTOR)
-DEFINE_BACKWARDS(u8, STORE_VECTOR)

@@ -41,14 +41,6 @@ static int32_t rows_to_join(int32_t rows, int32_t most) {
   return joined;
 }
 
-static void find_vector_bytes(tw_tensor* tensor) {
-  const int last = tensor->rank - 1;
-  uint64_t starts = (uintptr_t)tensor->data | 64;
-  for (int place = 0; place < last; ++place)
-    if (tensor->shape[place] > 1) starts |= tensor->strides[place] * tensor->element_bytes;
-  tensor->vector_bytes = tensor->strides[last] == 1 ? starts & -starts : tensor->element_bytes;
-}
-
 void tw_cpu_coalesce(tw_tensor* operands, int count, const tw_cpu_walk outer_and_inner[2]) {
   const tw_cpu_walk outer = outer_and_inner[0], inner = outer_and_inner[1];
   if (*outer.extent <= 1 || *inner.extent == 0) return;
@@ -64,6 +56,5 @@ void tw_cpu_coalesce(tw_tensor* operands, int count, const tw_cpu_walk outer_and
   EACH_OPERAND(i) {
     STRIDE(outer, i) *= rows;
     operands[i].shape[outer.places[i]] = *outer.extent, operands[i].shape[inner.places[i]] = *inner.extent;
-    find_vector_bytes(&operands[i]);
   }
 }

@@ -30,6 +30,8 @@ typedef struct {
 enum { TW_CPU_LONG_DEPTH = 8192 };
 // Columns in multiples of this fill whole panels.
 enum { TW_CPU_PANEL = REGISTER_BYTES == 64 ? 64 : 16 };
+// More take several windows.
+enum { TW_CPU_MANY_COLUMNS = 24 * TW_CPU_PANEL };
 
 // How many segments of this depth make one pass over the result.
 enum { TW_CPU_MOST_SEGMENTS = 64, TW_CPU_SEGMENTS_DEPTH = 640 };

@@ -69,11 +69,11 @@ INLINE vi32 pick_from_window(const void* start, vi32 index) {
   })
 
 // For a vector that fills a register. The instruction clears its mask, and no two of its operands may share a register.
-#define GATHER_BY_INSTRUCTION(instruction, x, start, offsets)                          \
-  if (tw_cpu_gains_by_gathering) {                                                     \
-    ri64 mask = ~(ri64){0};                                                            \
+#define GATHER_BY_INSTRUCTION(instruction, x, start, offsets)                           \
+  if (tw_cpu_gains_by_gathering) {                                                      \
+    ri64 mask = ~(ri64){0};                                                             \
     __asm__(instruction : "+&x"(x), "+&x"(mask) : "r"(start), "x"(offsets) : "memory"); \
-    return x;                                                                          \
+    return x;                                                                           \
   }
 #define TRY_INSTRUCTION_8(...)
 #define TRY_INSTRUCTION_16(...)
@@ -137,7 +137,7 @@ INLINE strided read_strip(tw_cpu_line part, i64 width, void* spare, u64 fill) {
 // A strip at the end of its tile reads on, as far as the array goes.
 INLINE tw_cpu_clipped read_whole_strip(tw_cpu_line part, i64 width, void* spare, u64 fill) {
   part.count = width;
-  return LIKELY(is_contiguous(part)) ? (tw_cpu_clipped){(uintptr_t)start_line(part, NULL), 0, width} : read_clipped(part, spare, fill);
+  return LIKELY(is_contiguous(part)) ? (tw_cpu_clipped){(uintptr_t)first_cell(part), 0, width} : read_clipped(part, spare, fill);
 }
 
 INLINE void finish_strip(tw_cpu_line part, strided written, const void* spare) {
@@ -159,6 +159,7 @@ INLINE bool holds(tw_cpu_block* block, i64 column) {
 }
 
 INLINE strided column_of(tw_cpu_block* block, i64 column, i64 bytes, bool is_written) {
+  UNROLLED(line, (bytes + 63) / 64) PREFETCH(block->next_strip, (column - block->first) * bytes + 64 * line);
   if (is_written) block->written |= 1u << (column - block->first);
   return (strided){block->cells + (column - block->first) * bytes, 1};
 }
@@ -167,7 +168,7 @@ INLINE void finish_block(tw_cpu_block* block) {
   if (block->written) MOVE_BLOCK(block, -1);
 }
 
-#define DEFINE_STRIDED(T, bits)                                                         \
+#define DEFINE_GATHERS(T, bits)                                                         \
   INLINE v##T gather_##T(const T* start, vi32 offsets) {                                \
     __attribute__((unused)) v##T x = {0};                                               \
     TRY_INSTRUCTION_##bits(x, start, offsets)                                           \
@@ -183,13 +184,3 @@ INLINE void finish_block(tw_cpu_block* block) {
     if (to.pitch == 1) return store_##T(at, x, W);                                      \
     UNROLLED(lane, W) at[lane * to.pitch] = x[lane];                                    \
   }
-DEFINE_STRIDED(f64, 64)
-DEFINE_STRIDED(f32, 32)
-DEFINE_STRIDED(i8, 8)
-DEFINE_STRIDED(i16, 16)
-DEFINE_STRIDED(i32, 32)
-DEFINE_STRIDED(i64, 64)
-DEFINE_STRIDED(u8, 8)
-DEFINE_STRIDED(u16, 16)
-DEFINE_STRIDED(u32, 32)
-DEFINE_STRIDED(u64, 64)

@@ -5,7 +5,6 @@
 #include "tw_cpu_dot.h"
 #include "tw_cpu_launch.h"
 #include "tw_cpu_lines.h"
-#include "tw_cpu_math.h"
 #include "tw_cpu_sums.h"
 
 #include "tw_cpu_atomics.h"
@@ -49,20 +48,6 @@ enum { ELEMENTS_BETWEEN_POLLS = 1 << 20 };
     until_poll = ELEMENTS_BETWEEN_POLLS;          \
   }
 
-// Sizes saturate, so that a tile too large for the address space is refused and does not wrap.
-INLINE i64 times(i64 x, i64 y) {
-  i64 product;
-  return __builtin_mul_overflow(x, y, &product) || product > INT64_C(1) << 50 ? INT64_C(1) << 50 : product;
-}
-
-INLINE i64 whole_lines(i64 bytes) { return (bytes + 63) & -64; }
-
-INLINE void* take(char** scratch, i64 bytes) {
-  char* taken = *scratch;
-  *scratch += whole_lines(bytes);
-  return taken;
-}
-
 // A tile size: `wanted` in whole granules, at least one, and no more than covers the extent.
 INLINE i64 tile_size(i64 wanted, i64 granule, i64 extent) {
   return maximum_i64(1, minimum_i64(maximum_i64(wanted - wanted % granule, granule), extent));
@@ -87,7 +72,10 @@ INLINE double share_of(double extent, double parts, double least) {
   }
 
 // The same for a short body, which is unrolled so that the loop and the upkeep cost less. The last few vectors need none.
-// Short rows cannot afford a jump, so the code is laid out for them.
+// Short rows cannot afford a jump, so the code is laid out for them. GCC 12 drops a pragma to unroll here.
+#ifdef TW_LAST_RESORT
+#define FOR_CHUNKS FOR_VECTORS
+#else
 #define FOR_CHUNKS(j, count, upkeep, ...)                                 \
   {                                                                       \
     i64 j = 0;                                                            \
@@ -98,6 +86,8 @@ INLINE double share_of(double extent, double parts, double least) {
       } while (j + 4 * W <= (count));                                     \
     REST_OF_VECTORS(j, count, , __VA_ARGS__)                              \
   }
+#define FOUR_TIMES(...) __VA_ARGS__ __VA_ARGS__ __VA_ARGS__ __VA_ARGS__
+#endif
 
 #define REST_OF_VECTORS(j, count, upkeep, ...) \
   for (; j < ((count) & -W); j += W) {         \
@@ -109,13 +99,6 @@ INLINE double share_of(double extent, double parts, double least) {
     const int lanes = (count) & (W - 1);       \
     __VA_ARGS__                                \
   }
-
-// GCC 12 drops a pragma to unroll here. The baseline build of x86 is a last resort, not worth the time to compile it well.
-#if REGISTER_BYTES > 16 || !defined(__x86_64__)
-#define FOUR_TIMES(...) __VA_ARGS__ __VA_ARGS__ __VA_ARGS__ __VA_ARGS__
-#else
-#define FOUR_TIMES(...) for (int i = 0; i < 4; ++i) __VA_ARGS__
-#endif
 
 // Hides the lanes past the end of a short tile from a reduction.
 #define LIVE(T, x, identity) (lanes == W ? (x) : where_v##T(LANES < (i32)lanes, x, splat_##T(identity)))
@@ -151,7 +134,7 @@ tw_status LAUNCH_PACKED(tw_status (*launch)(const tw_call*), const tw_call* call
 // The rows of a tile that may move in bands, and the elements of its spare.
 INLINE i64 band_size(i64 row_elements) { return minimum_i64(BAND_ROWS, how_often(1 << 19, row_elements)); }
 INLINE i64 band_room(bool is_banded, i64 rows, i64 columns) {
-  return is_banded ? times(minimum_i64(rows, BAND_ROWS), band_pitch(columns)) : columns;
+  return is_banded ? minimum_i64(rows, BAND_ROWS) * band_pitch(columns) : columns;
 }
 
 // Each thread of a subgroup whose bit is set in `mask`.

@@ -1,5 +1,6 @@
 #include "tw_cpu_launch.h"
 
+#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -158,11 +159,12 @@ enum { USUAL_MODE = 0, FLUSH_TO_ZERO = 0, RAISED_FLAGS = 0 };
 enum { USUAL_MODE = 0, FLUSH_TO_ZERO = 0, RAISED_FLAGS = 0 };
 #endif
 
+static const void* this_thread(void) { return (const void*)(uintptr_t)pthread_self(); }
 static bool is_stopped(const tw_cpu_job* job) { return __atomic_load_n(&job->is_stopped, __ATOMIC_RELAXED); }
 
 bool tw_cpu_must_stop(tw_cpu_job* job) {
   tw_interrupt* const interrupt = job->call->interrupt;
-  if (interrupt && pthread_equal(job->caller, pthread_self())) {
+  if (interrupt && job->caller == this_thread()) {
     const unsigned mode = FLOAT_MODE();
     SET_FLOAT_MODE(mode & ~FLUSH_TO_ZERO);
     if (interrupt->is_raised(interrupt)) __atomic_store_n(&job->is_stopped, true, __ATOMIC_RELAXED);
@@ -205,20 +207,23 @@ static tw_status run_job(tw_cpu_job* job) {
     snprintf(job->call->error, TW_ERROR_SIZE, "the grid has over 2**63 instances");
     return TW_BAD_ARGUMENT;
   }
-  job->caller = pthread_self();
+  job->caller = this_thread();
   tw_interrupt* const interrupt = job->call->interrupt;
   if (interrupt && ++interrupt->launches % 16 == 0 && tw_cpu_must_stop(job)) return TW_FAILED;
   if (job->instances == 0) return TW_OK;
   job->chain += job->chain == 0;
   if (job->pieces >= job->instances) job->pieces = 0;
   const int64_t pieces = job->pieces ? job->pieces : job->takes_turns ? job->threads : job->instances / job->chain;
+  int64_t starts[job->array_count + 1], bytes = 0;
+  job->array_starts = starts;
+  for (int i = 0; i < job->array_count; ++i)
+    starts[i] = bytes, bytes += ((int64_t)(job->array_bytes[i] < 0x1p50 ? job->array_bytes[i] : 0x1p50) + 63) & -64;
   const bool is_prepared = (!job->sum_count && job->operand_bytes < 1 << 23) || tw_cpu_prepare_memory(job);
-  const bool has_run = is_prepared && pool->run(run_instances, watch, job, pieces, job->threads, job->scratch_bytes);
+  const bool has_run = is_prepared && pool->run(run_instances, watch, job, pieces, job->threads, bytes);
   for (int i = 0; i < job->sum_count; ++i) free(job->sums[i].block);
   if (has_run) return is_stopped(job) ? TW_FAILED : TW_OK;
   if (!is_prepared) return snprintf(job->call->error, TW_ERROR_SIZE, "no memory to keep its sums accurate"), TW_NO_MEMORY;
-  snprintf(job->call->error, TW_ERROR_SIZE, "no memory for %zu bytes of tiles; loop over tiles() in place of `:`",
-           job->scratch_bytes);
+  snprintf(job->call->error, TW_ERROR_SIZE, "no memory for %zu bytes of tiles; loop over tiles() in place of `:`", (size_t)bytes);
   return TW_NO_MEMORY;
 }
 

@@ -2,7 +2,6 @@
 #ifndef TW_CPU_LAUNCH_H
 #define TW_CPU_LAUNCH_H
 
-#include <pthread.h>
 #include <stdbool.h>
 
 #include "tilewheel_backend.h"
@@ -35,7 +34,9 @@ struct tw_cpu_job {
   const char* name;
   const int64_t* tile_sizes;
   int64_t instances;
-  size_t scratch_bytes;  // for each thread, 64-byte aligned
+  const double* array_bytes;  // of each array in a thread's scratch; too large a one does not wrap
+  int array_count;
+  const int64_t* array_starts;  // set by tw_cpu_run
   int threads;
   double cycles, operand_bytes;  // estimates for the whole launch
   int64_t chain;     // if above 1, runs of this many instances add to the same cells of an Exclusive operand, in order
@@ -44,7 +45,7 @@ struct tw_cpu_job {
   tw_cpu_sum* sums;
   int sum_count;
   uint64_t filled;  // a bit for each operand of which it assigns every cell
-  pthread_t caller;
+  const void* caller;
   bool is_stopped;
   _Alignas(64) int64_t next, turn;
   char lock;        // held while a tile is added to an Accumulate operand

@@ -172,10 +172,13 @@ void tw_cpu_read_lines(const void** lines, const tw_cpu_line* along, const tw_cp
     return;
   }
   tw_cpu_line line = *along;
-  line.offset = 0;
-  for (int64_t i = r.begin; i < r.end; ++i) {
-    line.data = r.data + (i - r.begin) * r.pitch;
+  line.offset = 0, line.data = r.data;
+  const run cells = inside_of(&line);
+  const bool is_crossed = r.pitch == line.bytes && r.begin < r.end && cells.end - cells.begin == line.count && !line.repeats;
+  char* const to = (char*)spare + r.begin * line_bytes;
+  if (is_crossed) TRANSPOSE_EVENLY(to, line.count, cells.data, cells.pitch, line.count, r.end - r.begin, line.bytes, false);
+  for (int64_t i = r.begin; i < r.end; ++i, line.data += r.pitch) {
     lines[i] = (char*)spare + i * line_bytes;
-    tw_cpu_gather(&line, (char*)spare + i * line_bytes, fill);
+    if (!is_crossed) tw_cpu_gather(&line, (char*)spare + i * line_bytes, fill);
   }
 }

@@ -21,6 +21,7 @@ typedef struct {
   int bytes;
   int repeats;  // if not 0, the step is 1 and each index is divided by this
   int64_t row, rows;  // unless `rows` is 0, it is one of that many lines that lie one element apart, all in range
+  bool streams;       // whether it is written past the cache, from its spare
 } tw_cpu_line;
 
 #define LINE(T, ...) ((tw_cpu_line){__VA_ARGS__, .bytes = sizeof(T)})
@@ -30,6 +31,7 @@ INLINE bool is_contiguous(tw_cpu_line line) {
   // Without branches between them, the tests that all the rows of a tile share leave the loop over those.
   return LIKELY(is_dense(line) & (line.first >= 0) & (line.first <= line.extent - line.count)) && LIKELY(line.inside);
 }
+INLINE void* first_cell(tw_cpu_line line) { return line.data + (line.offset + line.first) * line.bytes; }
 
 // Copy between a line and contiguous memory. Out of range, reads give the bits of `fill` and writes are dropped.
 void tw_cpu_gather(const tw_cpu_line* line, void* to, uint64_t fill);
@@ -46,7 +48,7 @@ INLINE void* place_in_spare(tw_cpu_line line, void* spare) {
   return is_banded(line) ? (char*)spare + (u64)line.row % BAND_ROWS * band_pitch(line.count) * line.bytes : spare;
 }
 
-// What follows for a line that is not contiguous. Callers lay their code out for one that is.
+// What follows for a line that is not used in place. Callers lay their code out for one that is.
 #define tw_cpu_read_line JOIN(tw_cpu_read_line, TW_ISA)
 #define tw_cpu_finish_line JOIN(tw_cpu_finish_line, TW_ISA)
 __attribute__((cold)) void* tw_cpu_read_line(const tw_cpu_line* line, void* spare, u64 fill);
@@ -54,18 +56,18 @@ __attribute__((cold)) void tw_cpu_finish_line(const tw_cpu_line* line, const voi
 
 // Where a line's elements are to be read: in place, or else gathered into `spare`.
 INLINE void* read_line(tw_cpu_line line, void* spare, u64 fill) {
-  if (LIKELY(is_contiguous(line))) return line.data + (line.offset + line.first) * line.bytes;
+  if (LIKELY(is_contiguous(line))) return first_cell(line);
   const tw_cpu_line escaping = line;
   return tw_cpu_read_line(&escaping, spare, fill);
 }
 
 // Where they are to be written, for `finish_line` to scatter if that is in `spare`.
 INLINE void* start_line(tw_cpu_line line, void* spare) {
-  return LIKELY(is_contiguous(line)) ? line.data + (line.offset + line.first) * line.bytes : place_in_spare(line, spare);
+  return LIKELY(is_contiguous(line) && !line.streams) ? first_cell(line) : place_in_spare(line, spare);
 }
 
 INLINE void finish_line(tw_cpu_line line, const void* spare) {
-  if (LIKELY(is_contiguous(line))) return;
+  if (LIKELY(is_contiguous(line) && !line.streams)) return;
   const tw_cpu_line escaping = line;
   tw_cpu_finish_line(&escaping, spare);
 }
@@ -85,6 +87,9 @@ typedef struct {
 
 #define TRANSPOSE JOIN(tw_cpu_transpose, TW_ISA)
 void TRANSPOSE(const tw_cpu_transposition* transposition);
+// The same for lines that start `distance` bytes apart.
+#define TRANSPOSE_EVENLY JOIN(tw_cpu_transpose_evenly, TW_ISA)
+void TRANSPOSE_EVENLY(char* to, i64 pitch, const char* from, i64 distance, i64 count, i64 length, int bytes, bool bypasses_cache);
 
 // Where a loop steps along rows that a strip crosses, a block of their columns is kept transposed in `cells`.
 // Otherwise each step would touch a cache line for each row, and rows a power of two apart would evict each other.
@@ -95,15 +100,12 @@ typedef struct {
   int bytes;
   bool is_read;
   i64 first, columns;
-  u32 written;  // a bit for each column
+  u32 written;             // a bit for each column
+  const char* next_strip;  // the share of it that these columns fetch
 } tw_cpu_block;
 
 // Writes back what was written, and takes the block that has `column`, if that is in range.
 #define MOVE_BLOCK JOIN(tw_cpu_move_block, TW_ISA)
 bool MOVE_BLOCK(tw_cpu_block* block, i64 column);
-
-// Writes a contiguous line past the cache.
-#define STREAM_LINE JOIN(tw_cpu_stream_line, TW_ISA)
-void STREAM_LINE(const tw_cpu_line* line, const void* from);
 
 #endif

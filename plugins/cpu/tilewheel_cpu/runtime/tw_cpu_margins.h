@@ -22,7 +22,9 @@ INLINE tw_cpu_clipped overlap(tw_cpu_clipped x, tw_cpu_clipped y) {
   return (tw_cpu_clipped){0, x.begin > y.begin ? x.begin : y.begin, x.end < y.end ? x.end : y.end};
 }
 
-INLINE bool has_cells(tw_cpu_clipped line, i64 at, i64 count) { return at >= line.begin && at + count <= line.end; }
+INLINE bool has_cells(tw_cpu_clipped line, i64 at, i64 count) {
+  return LIKELY(at >= line.begin) && LIKELY(at + count <= line.end);
+}
 
 // The bytes first..last of a vector of up to 16, and zeros around them.
 static __attribute__((noinline, unused)) two_words read_inner_words(const void* vector, i64 first, i64 last) {
@@ -38,36 +40,25 @@ static __attribute__((noinline, unused)) two_words read_inner_words(const void* 
 #else
 #define MASKED_PART_INNER(bits, x, cells, _) MASKED_LOAD(bits, x, cells, MASK_i##bits(inside))
 #endif
-#define COPIED_INNER(x, cells, _)                                                                              \
-  do {                                                                                                         \
-    const i64 first = line.begin > at ? line.begin - at : 0, last = line.end - at < W ? line.end - at : W;     \
-    if (first >= last) break;                                                                                  \
+#define COPIED_INNER(x, cells, _)                                                                                          \
+  do {                                                                                                                     \
+    const i64 first = line.begin > at ? line.begin - at : 0, last = line.end - at < W ? line.end - at : W;                 \
+    if (first >= last) break;                                                                                              \
     if (sizeof x > 16) __builtin_memcpy((char*)&x + first * sizeof *cells, cells + first, (last - first) * sizeof *cells); \
-    else x = BITCAST(read_inner_words(cells, first * sizeof *cells, last * sizeof *cells), two_words, __typeof__(x)); \
+    else x = BITCAST(read_inner_words(cells, first * sizeof *cells, last * sizeof *cells), two_words, __typeof__(x));      \
   } while (0)
 
 // `is_whole` may be false for any vector, and has to be for one that reaches into a margin.
-#define DEFINE_CLIPPED(T, bits)                                                                   \
-  INLINE v##T load_margin_##T(tw_cpu_clipped line, i64 at, T fill) {                              \
-    const T* const cells = (const T*)(line.start + at * sizeof(T));                               \
-    const vi32 inside = (LANES + (i32)at >= (i32)line.begin) & (LANES + (i32)at < (i32)line.end); \
-    v##T x = {0};                                                                                 \
-    PART_##bits(bits, x, cells, 0, INNER);                                                        \
-    const u##bits fill_bits = BITCAST(fill, T, u##bits);                                          \
+#define DEFINE_CLIPPED(T, bits)                                                                        \
+  INLINE v##T load_margin_##T(tw_cpu_clipped line, i64 at, T fill) {                                   \
+    const T* const cells = (const T*)(line.start + at * sizeof(T));                                    \
+    const vi32 inside = (LANES + (i32)at >= (i32)line.begin) & (LANES + (i32)at < (i32)line.end);      \
+    v##T x = {0};                                                                                      \
+    PART_##bits(bits, x, cells, 0, INNER);                                                             \
+    const u##bits fill_bits = BITCAST(fill, T, u##bits);                                               \
     return __builtin_constant_p(fill_bits) && !fill_bits ? x : where_v##T(inside, x, splat_##T(fill)); \
-  }                                                                                               \
-  INLINE v##T load_clipped_##T(tw_cpu_clipped line, i64 at, bool is_whole, u##bits fill) {        \
-    if (LIKELY(is_whole)) return load_##T((const T*)line.start + at, W);                          \
-    return load_margin_##T(line, at, BITCAST(fill, u##bits, T));                                  \
+  }                                                                                                    \
+  INLINE v##T load_clipped_##T(tw_cpu_clipped line, i64 at, bool is_whole, u##bits fill) {             \
+    if (LIKELY(is_whole)) return load_##T((const T*)line.start + at, W);                               \
+    return load_margin_##T(line, at, BITCAST(fill, u##bits, T));                                       \
   }
-
-DEFINE_CLIPPED(f64, 64)
-DEFINE_CLIPPED(f32, 32)
-DEFINE_CLIPPED(i8, 8)
-DEFINE_CLIPPED(i16, 16)
-DEFINE_CLIPPED(i32, 32)
-DEFINE_CLIPPED(i64, 64)
-DEFINE_CLIPPED(u8, 8)
-DEFINE_CLIPPED(u16, 16)
-DEFINE_CLIPPED(u32, 32)
-DEFINE_CLIPPED(u64, 64)

@@ -102,11 +102,6 @@ INLINE vf32 log2_vf32(vf32 x) {
   return e + rest * LOG2_E;
 }
 
-INLINE vf32 log1p_vf32(vf32 x) {
-  const vf32 sum = 1 + x, lost = (x - (sum - 1)) / sum;
-  return log_vf32(sum) + where_vf32(lost == lost, lost, splat_f32(0));
-}
-
 INLINE vf32 erf_vf32(vf32 x) {
   const vf32 size = clamp(abs_vf32(x), 0, 4);
   const vf32 near = size * POLYNOMIAL(size * size, 1.12837917f, -0.37612626f, 0.112835854f, -0.02685381f,
@@ -175,7 +170,6 @@ DEFINE_FITTED(exp2)
 DEFINE_FITTED(expm1)
 DEFINE_FITTED(log)
 DEFINE_FITTED(log2)
-DEFINE_FITTED(log1p)
 DEFINE_FITTED(tanh)
 DEFINE_FITTED(erf)
 IN_ONE_LANE(sin, f32, f32)

@@ -80,11 +80,6 @@ INLINE rf64 log2_rf64(rf64 x) {
   return e + rest * LOG2_E_64;
 }
 
-INLINE rf64 log1p_rf64(rf64 x) {
-  const rf64 sum = 1 + x, lost = (x - (sum - 1)) / sum;
-  return PICK(x == 0, x, log_rf64(sum) + PICK(lost == lost, lost, splat_rf64(0)));
-}
-
 #define POLYNOMIAL_64(x, ...) horner_rf64(x, (const f64[]){__VA_ARGS__}, sizeof(f64[]){__VA_ARGS__} / sizeof(f64))
 INLINE rf64 horner_rf64(rf64 x, const f64* c, int count) {
   rf64 sum = splat_rf64(c[count - 1]);

@@ -125,6 +125,12 @@ DEFINE_FLOAT(f32, u32, f)
 DEFINE_FLOAT(f64, u64, )
 
 // x86's max and min give their second operand if either is NaN, which leaves only a NaN in the first to pass on.
+#ifdef __AVX2__
+#define FLOAT_EXTREME(V, Bits, x, y, instruction, beats) \
+  __extension__({ V found; __asm__(instruction " %2, %1, %0" : "=v"(found) : "v"(x), "v"(y)); (V)((Bits)found | (x != x)); })
+#else
+#define FLOAT_EXTREME(V, Bits, x, y, instruction, beats) (V)(((Bits)x & (x beats y)) | ((Bits)y & ~(x beats y)) | (x != x))
+#endif
 #if TW_AVX512
 #define DEFINE_EXTREME_VF32(op, instruction, beats)                               \
   INLINE vf32 op##_vf32(vf32 x, vf32 y) {                                         \
@@ -132,13 +138,6 @@ DEFINE_FLOAT(f64, u64, )
     __asm__("vcmpordps %1, %1, %0" : "=Yk"(is_number) : "v"(x));                  \
     __asm__(instruction " %1, %0, %0%{%2%}" : "+v"(x) : "v"(y), "Yk"(is_number)); \
     return x;                                                                     \
-  }
-#elif defined(__AVX2__)
-#define DEFINE_EXTREME_VF32(op, instruction, beats)                      \
-  INLINE vf32 op##_vf32(vf32 x, vf32 y) {                                \
-    vf32 extreme;                                                        \
-    __asm__(instruction " %2, %1, %0" : "=v"(extreme) : "v"(x), "v"(y)); \
-    return (vf32)((vi32)extreme | (x != x));                             \
   }
 #elif defined(__aarch64__)
 // Arm's pass on a NaN from either side.
@@ -151,25 +150,16 @@ DEFINE_FLOAT(f64, u64, )
   }
 #else
 #define DEFINE_EXTREME_VF32(op, instruction, beats) \
-  INLINE vf32 op##_vf32(vf32 x, vf32 y) { return where_vf32((x beats y) | (x != x), x, y); }
+  INLINE vf32 op##_vf32(vf32 x, vf32 y) { return FLOAT_EXTREME(vf32, vi32, x, y, instruction, beats); }
 #endif
 DEFINE_EXTREME_VF32(maximum, "vmaxps", >)
 DEFINE_EXTREME_VF32(minimum, "vminps", <)
 
-#ifdef __AVX2__
-#define EXTREME_RF64(x, y, instruction, beats) __asm__(instruction " %2, %1, %0" : "=v"(extreme) : "v"(x), "v"(y))
-#else
-#define EXTREME_RF64(x, y, instruction, beats) extreme = (rf64)(((ri64)x & (x beats y)) | ((ri64)y & ~(x beats y)))
-#endif
-#define DEFINE_EXTREME_VF64(op, instruction, beats)                    \
-  INLINE vf64 op##_vf64(vf64 x, vf64 y) {                              \
-    pieces_f64 a = {x}, b = {y};                                       \
-    UNROLLED(i, PIECES) {                                              \
-      rf64 extreme;                                                    \
-      EXTREME_RF64(a.piece[i], b.piece[i], instruction, beats);        \
-      a.piece[i] = (rf64)((ri64)extreme | (a.piece[i] != a.piece[i])); \
-    }                                                                  \
-    return a.whole;                                                    \
+#define DEFINE_EXTREME_VF64(op, instruction, beats)                                                         \
+  INLINE vf64 op##_vf64(vf64 x, vf64 y) {                                                                   \
+    pieces_f64 a = {x}, b = {y};                                                                            \
+    UNROLLED(i, PIECES) a.piece[i] = FLOAT_EXTREME(rf64, ri64, a.piece[i], b.piece[i], instruction, beats); \
+    return a.whole;                                                                                         \
   }
 DEFINE_EXTREME_VF64(maximum, "vmaxpd", >)
 DEFINE_EXTREME_VF64(minimum, "vminpd", <)

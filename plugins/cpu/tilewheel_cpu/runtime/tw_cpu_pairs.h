@@ -4,7 +4,7 @@
 #define LANE_EVEN(lane, _) 2 * lane + (2 * lane >= W)
 #define LANE_ZIPPED(lane, half) half * W / 2 + lane / 2 + lane % 2 * W
 
-#define DEFINE_PAIRS(T)                                                                                 \
+#define DEFINE_PAIRS(T, bits)                                                                           \
   INLINE v##T load_evens_##T(const T* at, i64 lanes) {                                                  \
     const v##T low = load_##T(at, 2 * lanes - 1);                                                       \
     const v##T high = 2 * lanes > W ? load_##T(at + W - 1, 2 * lanes - W) : low;                        \
@@ -14,13 +14,6 @@
     store_##T(at, SHUFFLE(even, odd, EACH_LANE(LANE_ZIPPED, 0)), 2 * lanes);                            \
     if (2 * lanes > W) store_##T(at + W, SHUFFLE(even, odd, EACH_LANE(LANE_ZIPPED, 1)), 2 * lanes - W); \
   }
-DEFINE_PAIRS(f32)
-DEFINE_PAIRS(i8)
-DEFINE_PAIRS(i16)
-DEFINE_PAIRS(i32)
-DEFINE_PAIRS(u8)
-DEFINE_PAIRS(u16)
-DEFINE_PAIRS(u32)
 
 // The address of its first element, if it is in range and takes every other element of a run; else NULL.
 INLINE char* start_of_evens(tw_cpu_line line) {

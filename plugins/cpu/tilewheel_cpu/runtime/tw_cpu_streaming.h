@@ -10,39 +10,26 @@
 
 // Whether an output is too large to stay in the cache. The end of a row is an ordinary store, and a cache line that
 // gets both kinds is slow, so short rows must have no such end.
-INLINE bool is_streamed(const tw_cpu_job* job, const tw_tensor* output, double bytes, i64 row_bytes) {
+INLINE bool is_streamed(const tw_cpu_job* job, const void* output, double bytes, i64 row_bytes) {
   return REGISTER_BYTES > 16 && bytes >= 0x1p22 * maximum_i32(4, job->threads) && tw_cpu_gains_by_streaming &&
-         output->vector_bytes >= 16 && (row_bytes % REGISTER_BYTES == 0 || row_bytes >= 2048);
+         (uintptr_t)output % 16 == 0 && (row_bytes % REGISTER_BYTES == 0 || row_bytes >= 2048);
 }
 
-INLINE bool can_stream(tw_cpu_line line) { return is_contiguous(line) && (uintptr_t)start_line(line, NULL) % 16 == 0; }
+INLINE bool can_stream(tw_cpu_line line, bool is_turned) {
+  return is_contiguous(line) && ((uintptr_t)first_cell(line) | is_turned * line.count * line.bytes) % 16 == 0;
+}
 
-#if REGISTER_BYTES > 16
 // NumPy aligns its large arrays to only 16 bytes.
-#define STREAM_QUARTERS(to, x)                                                             \
-  UNROLLED(i, (int)sizeof(x) / 16) {                                                       \
-    typedef i32 words __attribute__((vector_size(sizeof(x))));                             \
-    typedef i32 quarter __attribute__((vector_size(16)));                                  \
-    const words each = (words)x;                                                           \
-    const quarter part = {each[4 * i], each[4 * i + 1], each[4 * i + 2], each[4 * i + 3]}; \
-    STREAM_REGISTER((quarter*)(to) + i, part);                                             \
+#define STREAM_IN_PIECES(bytes, to, x)                                              \
+  UNROLLED(i, (int)sizeof x / bytes) {                                              \
+    typedef i32 piece __attribute__((vector_size(bytes)));                          \
+    const union { __typeof__(x) whole; piece pieces[sizeof x / bytes]; } all = {x}; \
+    STREAM_REGISTER((piece*)(to) + i, all.pieces[i]);                               \
   }
-#define DEFINE_STREAM(T, Piece)                                                    \
-  INLINE void stream_##T(bool streams, T* at, v##T x, i64 lanes) {                 \
-    if (!streams || lanes < W) return store_##T(at, x, lanes);                     \
-    const union { v##T whole; Piece pieces[sizeof x / sizeof(Piece)]; } all = {x}; \
-    UNROLLED(p, (int)(sizeof x / sizeof(Piece))) {                                 \
-      char* const to = (char*)at + p * sizeof(Piece);                              \
-      if ((uintptr_t)at % sizeof(Piece) == 0) STREAM_REGISTER(to, all.pieces[p]);  \
-      else STREAM_QUARTERS(to, all.pieces[p])                                      \
-    }                                                                              \
+#define DEFINE_STREAM(T, bits)                                                       \
+  INLINE void stream_##T(bool streams, T* at, v##T x, i64 lanes) {                   \
+    enum { WHOLE = sizeof x < REGISTER_BYTES ? sizeof x : REGISTER_BYTES };          \
+    if (!streams || lanes < W) return store_##T(at, x, lanes);                       \
+    if (LIKELY((uintptr_t)at % WHOLE == 0)) STREAM_IN_PIECES(WHOLE, at, x)           \
+    else STREAM_IN_PIECES(16, at, x)                                                 \
   }
-#else
-#define DEFINE_STREAM(T, Piece) INLINE void stream_##T(bool streams, T* at, v##T x, i64 lanes) { store_##T(at, x, lanes); }
-#endif
-DEFINE_STREAM(f32, vf32)
-DEFINE_STREAM(i32, vi32)
-DEFINE_STREAM(u32, vu32)
-DEFINE_STREAM(f64, rf64)
-DEFINE_STREAM(i64, ri64)
-DEFINE_STREAM(u64, ru64)

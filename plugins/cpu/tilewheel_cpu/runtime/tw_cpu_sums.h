@@ -22,7 +22,7 @@ enum { BATCH_ROWS = 64 };
 #define tw_cpu_sum_rows JOIN(tw_cpu_sum_rows, TW_ISA)
 void tw_cpu_sum_rows(f32* totals, const vf32* rows, i64 count);
 
-// Every MOST_TERMS terms, a tile of sums is spilled: added to its f64 totals, and set to zero.
+// Every MOST_TERMS terms, a tile of sums is spilled: added to its f64 totals, and set to zero. The last time, it is set to them.
 typedef struct {
   f64* totals;
   i64 terms;
@@ -30,20 +30,18 @@ typedef struct {
 } long_sum;
 
 #define tw_cpu_spill JOIN(tw_cpu_spill, TW_ISA)
-#define tw_cpu_restore JOIN(tw_cpu_restore, TW_ISA)
-void tw_cpu_spill(f64* totals, bool adds, f32* tile, i64 pitch, i64 rows, i64 columns);
-void tw_cpu_restore(const f64* totals, f32* tile, i64 pitch, i64 rows, i64 columns);
+void tw_cpu_spill(f64* totals, bool adds, bool is_last, f32* tile, i64 pitch, i64 rows, i64 columns);
 
 INLINE void count_terms(long_sum* sum, i64 terms, f32* tile, i64 pitch, i64 rows, i64 columns) {
   if (LIKELY((sum->terms += terms) < MOST_TERMS)) return;
-  tw_cpu_spill(sum->totals, sum->has_spilled, tile, pitch, rows, columns);
+  tw_cpu_spill(sum->totals, sum->has_spilled, false, tile, pitch, rows, columns);
   sum->terms = 0, sum->has_spilled = true;
 }
 
 // Leaves the whole sum in the tile. Returns the terms that it counts for in a sum that goes on from there.
 INLINE i64 finish_sum(const long_sum* sum, f32* tile, i64 pitch, i64 rows, i64 columns) {
   if (LIKELY(!sum->has_spilled)) return sum->terms;
-  return tw_cpu_restore(sum->totals, tile, pitch, rows, columns), MOST_TERMS;
+  return tw_cpu_spill(sum->totals, true, true, tile, pitch, rows, columns), MOST_TERMS;
 }
 
 // The same for an array of vectors, which stays in registers.

@@ -28,7 +28,7 @@ INLINE vector load_bytes(const char* from) {
 
 INLINE void store_bytes(char* to, vector x) { __builtin_memcpy(to, &x, sizeof x); }
 
-// Only whole cache lines can skip the cache.
+// Writes a cache line past the cache.
 INLINE void stream(char* to, const char* from) {
   UNROLLED(i, CACHE_LINE / (int)sizeof(vector)) {
     const vector x = load_bytes(from + i * sizeof(vector));
@@ -103,47 +103,39 @@ void tw_cpu_sum_rows(f32* totals, const vf32* rows, i64 count) {
 // The next square starts here, or else ends with the extent and overlaps the one before.
 INLINE i64 fitted(i64 start, i64 side, i64 extent) { return maximum_i64(0, minimum_i64(start, extent - side)); }
 
-// For many short lines.
-INLINE void transpose_short_lines(const int bytes, const tw_cpu_transposition* t) {
+// For few or short lines. If they are fewer than a square has, and the rows that they become leave no gaps, each of those
+// may run over into the next.
+INLINE void transpose_squares(const int bytes, const bool are_few, const tw_cpu_transposition* t) {
   const int unit = bytes == 8 ? 2 : 1, side = W / unit;
   const i64 pitch = t->pitch * bytes, count = t->count, length = t->length, part = minimum_i64(length, side);
-  for (i64 next_j = 0; next_j < count; next_j += side)
-    for (i64 next_k = 0, j = fitted(next_j, side, count); next_k < length; next_k += side) {
+  const i64 roomy = are_few && t->pitch == count ? length - side / count : 0;
+  address repeated[W];
+  for (int i = 0; are_few && i < side; ++i) repeated[i] = t->lines[minimum_i64(i, count - 1)];
+  const address* const lines = are_few ? repeated : t->lines;
+  char* const start = t->to;
+  for (i64 next_j = 0; next_j < count; next_j += side) {
+    const i64 j = fitted(next_j, side, count);
+    const char* const* const from = (const char* const*)lines + j;
+    // Narrow cells have no masked load on most processors, but a line may be read into those that follow it closely.
+    const bool is_followed = bytes < 4 && j + 2 * W <= count && from[2 * W - 1] == from[0] + (2 * W - 1) * length * bytes;
+    for (i64 next_k = 0; next_k < length; next_k += side) {
       const i64 k = fitted(next_k, side, length);
-      const char* const* const from = (const char* const*)t->lines + j;
-      char* const to = (char*)t->to + j * bytes + k * pitch;
+      char* const to = start + j * bytes + k * pitch;
       vector square[W];
-      // Narrow cells have no masked load on most processors, but a line may be read into those that follow it closely.
-      const bool is_followed = bytes < 4 && j + 2 * W <= count && from[2 * W - 1] == from[0] + (2 * W - 1) * length * bytes;
       if (part == side || is_followed) UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i] + k * bytes, W);
       else UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i], part * unit & (W - 1));
       transpose_units(square, unit);
-      UNROLLED(i, side) if (i < part) write_elements(bytes / unit, to + i * pitch, square[i * unit], W);
+      const i64 cells = !are_few || k + part <= roomy ? W : count * unit & (W - 1);
+      if (cells == W) UNROLLED(i, side) { if (i < part) write_elements(bytes / unit, to + i * pitch, square[i * unit], W); }
+      else UNROLLED(i, side) if (i < part) write_elements(bytes / unit, to + i * pitch, square[i * unit], cells);
     }
-}
-
-// For few long lines. Where the rows that they become leave no gaps, each may run over into the next.
-INLINE void transpose_few_lines(const int bytes, const tw_cpu_transposition* t) {
-  const int unit = bytes == 8 ? 2 : 1, side = W / unit;
-  const i64 pitch = t->pitch * bytes, count = t->count, length = t->length;
-  const i64 roomy = count >= side ? length : t->pitch == count ? length - side / count : 0;
-  for (i64 next_k = 0; next_k < length; next_k += side)
-    for (i64 next_j = 0, k = fitted(next_k, side, length); next_j < count; next_j += side) {
-      const i64 j = fitted(next_j, side, count);
-      char* const to = (char*)t->to + j * bytes + k * pitch;
-      vector square[W];
-      UNROLLED(i, side)
-        square[i * unit] = read_elements(bytes / unit, (const char*)t->lines[minimum_i64(j + i, count - 1)] + k * bytes, W);
-      transpose_units(square, unit);
-      if (k + side <= roomy) UNROLLED(i, side) write_elements(bytes / unit, to + i * pitch, square[i * unit], W);
-      else UNROLLED(i, side) write_elements(bytes / unit, to + i * pitch, square[i * unit], count * unit & (W - 1));
-    }
+  }
 }
 
 INLINE void transpose_any(const int bytes, const tw_cpu_transposition* t) {
-  if (t->length < 4 * W && t->count >= W) transpose_short_lines(bytes, t);
-  else if (t->count && t->count < 4 * W && t->length >= W) transpose_few_lines(bytes, t);
-  else transpose_lines(bytes, t);
+  if (t->count >= 4 * W && t->length >= 4 * W) transpose_lines(bytes, t);
+  else if (t->count >= (bytes == 8 ? W / 2 : W)) transpose_squares(bytes, false, t);
+  else if (t->count > 0) transpose_squares(bytes, true, t);
 }
 
 void TRANSPOSE(const tw_cpu_transposition* t) {
@@ -153,104 +145,68 @@ void TRANSPOSE(const tw_cpu_transposition* t) {
   else transpose_any(8, t);
 }
 
-static __attribute__((noinline, hot)) void read_band(const tw_cpu_line* first, void* to) {
+__attribute__((noinline, hot)) void TRANSPOSE_EVENLY(char* to, i64 pitch, const char* from, i64 distance, i64 count, i64 length,
+                                                     int bytes, bool bypasses_cache) {
   enum { MOST = 512 };
-  address columns[MOST];
-  const i64 bytes = first->bytes, rows = minimum_i64(BAND_ROWS, first->rows - first->row);
-  for (i64 done = 0; done < first->count; done += MOST) {
-    const i64 count = minimum_i64(MOST, first->count - done);
-    for (i64 j = 0; j < count; ++j) columns[j] = first->data + (first->offset + (first->first + done + j) * first->stride) * bytes;
-    TRANSPOSE(&(tw_cpu_transposition){(char*)to + done * bytes, band_pitch(first->count), columns, count, rows, bytes});
+  address lines[MOST];
+  for (i64 done = 0; done < count; done += MOST) {
+    const i64 part = minimum_i64(MOST, count - done);
+    for (i64 j = 0; j < part; ++j) lines[j] = from + (done + j) * distance;
+    TRANSPOSE(&(tw_cpu_transposition){to + done * bytes, pitch, lines, part, length, bytes, bypasses_cache});
   }
 }
 
-static __attribute__((noinline, hot)) void write_band(const tw_cpu_line* last, const void* from) {
-  address rows[BAND_ROWS];
-  const i64 bytes = last->bytes, before = last->row % BAND_ROWS;
-  for (i64 i = 0; i <= before; ++i) rows[i] = (const char*)from + i * band_pitch(last->count) * bytes;
-  char* const to = last->data + (last->offset - before + last->first * last->stride) * bytes;
-  TRANSPOSE(&(tw_cpu_transposition){to, last->stride, rows, before + 1, last->count, bytes});
+// Moves the band that `line` is the first of to its spare, or else the band that it is the last of back.
+static void move_band(const tw_cpu_line* line, char* spare, bool is_back) {
+  const i64 bytes = line->bytes, pitch = band_pitch(line->count), before = line->row % BAND_ROWS;
+  char* const cells = line->data + (line->offset - before + line->first * line->stride) * bytes;
+  const i64 rows = is_back ? before + 1 : minimum_i64(BAND_ROWS, line->rows - line->row);
+  if (is_back) TRANSPOSE_EVENLY(cells, line->stride, spare, pitch * bytes, rows, line->count, bytes, false);
+  else TRANSPOSE_EVENLY(spare, pitch, cells, line->stride * bytes, line->count, rows, bytes, false);
+}
+
+static __attribute__((noinline, hot)) void stream_line(const tw_cpu_line* line, const char* from) {
+  char* const to = first_cell(*line);
+  const i64 bytes = line->count * line->bytes;
+  i64 done = minimum_i64(bytes, -(uintptr_t)to % CACHE_LINE);
+  if (done) __builtin_memcpy(to, from, done);
+  for (; done + CACHE_LINE <= bytes; done += CACHE_LINE) stream(to + done, from + done);
+  if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
 }
 
 void* tw_cpu_read_line(const tw_cpu_line* line, void* spare, u64 fill) {
   if (!is_banded(*line)) tw_cpu_gather(line, spare, fill);
-  else if (line->row % BAND_ROWS == 0) read_band(line, spare);
+  else if (line->row % BAND_ROWS == 0) move_band(line, spare, false);
   return place_in_spare(*line, spare);
 }
 
 void tw_cpu_finish_line(const tw_cpu_line* line, const void* spare) {
-  if (!is_banded(*line)) tw_cpu_scatter(line, spare);
-  else if ((line->row + 1) % BAND_ROWS == 0 || line->row + 1 == line->rows) write_band(line, spare);
-}
-
-#define COPY_CELLS(T)                                                               \
-  for (i64 row = 0; row < block->count; ++row) {                                    \
-    T *const line = (T*)(rows + row * block->pitch), *const cell = (T*)cells + row; \
-    if (is_back) for (i64 j = 0; j < columns; ++j) line[j] = cell[j * width];       \
-    else for (i64 j = 0; j < columns; ++j) cell[j * width] = line[j];               \
-  }
-
-INLINE bool has_short_rows(const tw_cpu_block* block) { return block->count * block->extent * block->bytes <= 32 << 10; }
-
-// Memory serves a few long runs faster than a piece of every row. So each block fetches its share of the next strip, in order.
-static void fetch_next_strip(const tw_cpu_block* block) {
-  const i64 length = block->extent * block->bytes, done = block->first * block->count * block->bytes;
-  i64 row = block->count + done / length, at = done % length;
-  for (i64 left = block->columns * block->count * block->bytes; left > 0; left -= CACHE_LINE) {
-    PREFETCH(block->rows, row * block->pitch + at);
-    if ((at += CACHE_LINE) >= length) at -= length, ++row;
-  }
-}
-
-INLINE void copy_squares(const int bytes, const tw_cpu_block* block, char* rows, char* cells, i64 columns, bool is_back) {
-  const i64 side = sizeof(vector) / bytes, pitch = block->pitch, between_cells = block->width * bytes;
-  const i64 from_pitch = is_back ? between_cells : pitch, to_pitch = is_back ? pitch : between_cells;
-  for (i64 row = 0; row < block->count; row += side)
-    for (i64 j = 0; j < columns; j += side) {
-      char *const line = rows + row * pitch + j * bytes, *const cell = cells + j * between_cells + row * bytes;
-      vector square[W];
-      UNROLLED(i, side) square[i * W / side] = load_bytes((is_back ? cell : line) + i * from_pitch);
-      if (j * bytes % CACHE_LINE == 0 && !has_short_rows(block)) UNROLLED(i, side) PREFETCH(line, i * pitch + BLOCK_COLUMNS * bytes);
-      transpose_units(square, bytes / 4);
-      UNROLLED(i, side) store_bytes((is_back ? line : cell) + i * to_pitch, square[i * W / side]);
-    }
-}
-
-static void copy_columns(const tw_cpu_block* block, i64 first, i64 columns, bool is_back) {
-  const i64 bytes = block->bytes, width = block->width;
-  char *const rows = block->rows + (block->first + first) * bytes, *const cells = block->cells + first * width * bytes;
-  if (bytes == 4 && (block->count | columns) % W == 0) return copy_squares(4, block, rows, cells, columns, is_back);
-  if (bytes == 8 && (block->count | columns) % (W / 2) == 0) return copy_squares(8, block, rows, cells, columns, is_back);
-  if (bytes == 8) COPY_CELLS(u64)
-  else if (bytes == 4) COPY_CELLS(u32)
-  else if (bytes == 2) COPY_CELLS(u16)
-  else COPY_CELLS(u8)
+  if (is_contiguous(*line)) stream_line(line, spare);
+  else if (!is_banded(*line)) tw_cpu_scatter(line, spare);
+  else if ((line->row + 1) % BAND_ROWS == 0 || line->row + 1 == line->rows) move_band(line, (char*)spare, true);
 }
 
 bool MOVE_BLOCK(tw_cpu_block* block, i64 column) {
+  const i64 bytes = block->bytes, between_columns = block->width * bytes;
   for (u64 left = block->written; left;) {
     const int first = __builtin_ctzll(left), columns = __builtin_ctzll(~(left >> first));
-    copy_columns(block, first, columns, true);
+    char *const rows = block->rows + (block->first + first) * bytes, *const cells = block->cells + first * between_columns;
+    TRANSPOSE_EVENLY(rows, block->pitch / bytes, cells, between_columns, columns, block->count, bytes, false);
     left = left >> (first + columns) << (first + columns);
   }
   block->written = 0;
   if (!is_below(column, block->extent)) return false;
   // Idle lanes might otherwise hold subnormal numbers, which are slow.
-  if (!block->columns && block->count < block->width)
-    __builtin_memset(block->cells, 0, BLOCK_COLUMNS * block->width * block->bytes);
+  if (!block->columns && block->count < block->width) __builtin_memset(block->cells, 0, BLOCK_COLUMNS * between_columns);
   block->first = column & -BLOCK_COLUMNS, block->columns = minimum_i64(BLOCK_COLUMNS, block->extent - block->first);
-  if (has_short_rows(block)) fetch_next_strip(block);
-  if (block->is_read) copy_columns(block, 0, block->columns, false);
+  // Memory serves a few long runs faster than a piece of every row. So if rows are short, the steps fetch the next strip.
+  const bool is_short = block->count * block->extent * bytes <= 32 << 10;
+  block->next_strip = is_short ? block->rows + block->count * block->pitch + block->first * between_columns : block->cells;
+  const char* const rows = block->rows + block->first * bytes;
+  for (i64 row = 0; !is_short && row < block->count; ++row)
+    for (i64 at = 0; at < BLOCK_COLUMNS * bytes; at += CACHE_LINE) PREFETCH(rows, row * block->pitch + BLOCK_COLUMNS * bytes + at);
+  if (block->is_read) TRANSPOSE_EVENLY(block->cells, block->width, rows, block->pitch, block->count, block->columns, bytes, false);
   return true;
-}
-
-void STREAM_LINE(const tw_cpu_line* line, const void* from) {
-  char* const to = start_line(*line, NULL);
-  const i64 bytes = line->count * line->bytes;
-  i64 done = minimum_i64(bytes, -(uintptr_t)to % CACHE_LINE);
-  if (done) __builtin_memcpy(to, from, done);
-  for (; done + CACHE_LINE <= bytes; done += CACHE_LINE) stream(to + done, (const char*)from + done);
-  if (done < bytes) __builtin_memcpy(to + done, (const char*)from + done, bytes - done);
 }
 
 // Of the places before the last, the one along which cells lie closest; -1 if there is none.
@@ -282,9 +238,7 @@ static void pack_blocks(tw_cpu_job* job, int64_t first, int64_t stop, char* scra
     }
     const i64 between_rows = down < 0 ? 0 : from->strides[down], pitch = down < 0 ? 0 : to->strides[down];
     if (between_rows == 1) {
-      address lines[PACKED_COLUMNS];
-      for (i64 j = 0; j < columns; ++j) lines[j] = source + j * from->strides[last] * bytes;
-      TRANSPOSE(&(tw_cpu_transposition){target, pitch, lines, columns, rows, bytes, is_too_large_to_cache(job)});
+      TRANSPOSE_EVENLY(target, pitch, source, from->strides[last] * bytes, columns, rows, bytes, is_too_large_to_cache(job));
       continue;
     }
     for (i64 i = 0; i < rows; ++i) {
@@ -303,7 +257,7 @@ tw_status LAUNCH_PACKED(tw_status (*launch)(const tw_call*), const tw_call* call
     dense->strides[place] = cells, cells *= dense->shape[place], job.instances *= blocks_along(both, place);
   char* const block = __builtin_malloc(cells * dense->element_bytes + CACHE_LINE);
   if (!block) return __builtin_snprintf(call->error, TW_ERROR_SIZE, "no memory for a dense copy of an input"), TW_NO_MEMORY;
-  dense->data = block + -(uintptr_t)block % CACHE_LINE, dense->vector_bytes = dense->element_bytes;
+  dense->data = block + -(uintptr_t)block % CACHE_LINE;
   job.threads = tw_cpu_threads_for(cells), job.operand_bytes = 2.0 * cells * dense->element_bytes;
   own.operands = both;
   tw_status status = tw_cpu_run(&job);

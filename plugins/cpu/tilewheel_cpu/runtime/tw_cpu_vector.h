@@ -157,16 +157,11 @@ INLINE void write_words(void* to, two_words low, two_words high, unsigned bytes)
     else PART_##bits(bits, x, at, lanes, STORE);                                     \
   }
 
-DEFINE_TYPE(f64, double, 64)
-DEFINE_TYPE(f32, float, 32)
-DEFINE_TYPE(i8, int8_t, 8)
-DEFINE_TYPE(i16, int16_t, 16)
-DEFINE_TYPE(i32, int32_t, 32)
-DEFINE_TYPE(i64, int64_t, 64)
-DEFINE_TYPE(u8, uint8_t, 8)
-DEFINE_TYPE(u16, uint16_t, 16)
-DEFINE_TYPE(u32, uint32_t, 32)
-DEFINE_TYPE(u64, uint64_t, 64)
+#define EACH_TYPE(define)                                                                            \
+  define(f64, double, 64) define(f32, float, 32)                                                     \
+  define(i8, int8_t, 8) define(i16, int16_t, 16) define(i32, int32_t, 32) define(i64, int64_t, 64)   \
+  define(u8, uint8_t, 8) define(u16, uint16_t, 16) define(u32, uint32_t, 32) define(u64, uint64_t, 64)
+EACH_TYPE(DEFINE_TYPE)
 
 // Narrow floats are held as their bits, in u16 or u8. A boolean is an i32 whose bits are all set or all clear.
 
@@ -288,23 +283,13 @@ DEFINE_NARROW(u16)
 #define MASK_i16 narrow_i16
 #define MASK_i32
 #define MASK_i64(x) CONVERT(x, i64)
-#define DEFINE_WHERE(T, Mask)                                               \
+#define DEFINE_WHERE(T, c_type, bits)                                       \
   INLINE T where_##T(i32 condition, T x, T y) { return condition ? x : y; } \
   INLINE v##T where_v##T(vi32 condition, v##T x, v##T y) {                  \
-    const v##Mask mask = MASK_##Mask(condition);                            \
-    return (v##T)(((v##Mask)x & mask) | ((v##Mask)y & ~mask));              \
+    const vi##bits mask = MASK_i##bits(condition);                          \
+    return (v##T)(((vi##bits)x & mask) | ((vi##bits)y & ~mask));            \
   }
-
-DEFINE_WHERE(f64, i64)
-DEFINE_WHERE(f32, i32)
-DEFINE_WHERE(i8, i8)
-DEFINE_WHERE(i16, i16)
-DEFINE_WHERE(i32, i32)
-DEFINE_WHERE(i64, i64)
-DEFINE_WHERE(u8, i8)
-DEFINE_WHERE(u16, i16)
-DEFINE_WHERE(u32, i32)
-DEFINE_WHERE(u64, i64)
+EACH_TYPE(DEFINE_WHERE)
 
 #define LANE_XOR(lane, step) ((lane ^ step) % W)
 #define LANE_BELOW(lane, step) (lane >= step ? lane - step : W)
@@ -324,9 +309,9 @@ DEFINE_WHERE(u64, i64)
 #define LOWER_END(x, half) SHUFFLE(x, x, EACH_LANE(LANE_ENDING, half))
 #define HALVES(lower, upper, half) SHUFFLE(lower, upper, EACH_LANE(LANE_BY_HALF, half))
 #define LAST_LANE(x) LOWER_END(x, W)
-#define EACH_HALF(...) \
-  { enum { half = 1 }; __VA_ARGS__ } \
-  { enum { half = 2 }; __VA_ARGS__ } \
+#define EACH_HALF(...)                          \
+  { enum { half = 1 }; __VA_ARGS__ }            \
+  { enum { half = 2 }; __VA_ARGS__ }            \
   if (W > 4) { enum { half = 4 }; __VA_ARGS__ } \
   if (W > 8) { enum { half = 8 }; __VA_ARGS__ }
 

@@ -28,12 +28,12 @@ class Band:
     def columns(self) -> Axis:
         return self.nest.axes[-1]
 
-    def condition(self, program: ir.Program) -> str:
-        """Whether the strides call for it, in C."""
+    @property
+    def places(self) -> tuple[int, int]:
+        """Of its rows and its columns among the access's indices."""
         access, rows = self.access, self.rows
         place = place_of(access, rows) if isinstance(rows, Axis) else access.indices.index(rows.counter)
-        tensor = f"&call->operands[{program.operands.index(access.memory)}]"
-        return f"is_column_major({tensor}, {place}, {place_of(access, self.columns)})"
+        return place, place_of(access, self.columns)
 
 
 def find_bands(

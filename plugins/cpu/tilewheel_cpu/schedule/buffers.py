@@ -9,7 +9,6 @@ from tilewheel import ir
 from tilewheel.ir import Axis, Node, Value
 
 from tilewheel_cpu.schedule.fusion import Fusion, Nest, Step
-from tilewheel_cpu.schedule.layout import Layout
 from tilewheel_cpu.schedule.products import Product
 from tilewheel_cpu.schedule.strips import StripLoop
 
@@ -38,30 +37,17 @@ def reads(fusion: Fusion, steps: Steps, step: Step) -> Iterator[Value]:
         yield from (value for arm in steps.get(step, ()) for inner in arm for value in reads(fusion, steps, inner))
 
 
-@dataclass(frozen=True)
-class Allocator:
-    layout: Layout
-    fusion: Fusion
-    steps: Steps
-    running: Mapping[Value, ir.Carry]
-    buffers: dict[Value, Buffer]
+class Allocation:
+    """Adds the tiles of one block to `buffers`. A tile overwrites an input that nothing needs after it."""
 
-    def allocate(self, grid: ir.Grid) -> dict[Value, Buffer]:
-        _Allocation(self, grid, 0).run()
-        return self.buffers
-
-
-class _Allocation:
-    """Gives the tiles of one block their buffers. A tile overwrites an input that nothing needs after it."""
-
-    def __init__(self, shared: Allocator, region: ir.Region, arm: int) -> None:
-        self.shared = shared
-        self.steps = shared.steps[region][arm]
-        self.reads = [list(reads(shared.fusion, shared.steps, step)) for step in self.steps]
+    def __init__(self, fusion: Fusion, steps: Steps, buffers: dict[Value, Buffer], region: ir.Region, arm: int) -> None:
+        self.fusion, self.all_steps, self.buffers = fusion, steps, buffers
+        self.steps = steps[region][arm]
+        self.reads = [list(reads(fusion, steps, step)) for step in self.steps]
         self.last_read = {value: place for place, values in enumerate(self.reads) for value in values}
         carries = [carry for carry in region.carries if carry.inside.axes] if isinstance(region, ir.Loop) else []
-        self.carried = {carry.update: shared.buffers[carry.inside] for carry in carries}
-        self.holders: dict[Buffer, Value] = {shared.buffers[carry.inside]: carry.inside for carry in carries}
+        self.carried = {carry.update: buffers[carry.inside] for carry in carries}
+        self.holders: dict[Buffer, Value] = {buffers[carry.inside]: carry.inside for carry in carries}
         """Of the buffers that this block may overwrite."""
         self.last_read |= dict.fromkeys(self.carried, len(self.steps))
 
@@ -69,7 +55,7 @@ class _Allocation:
         for place, step in enumerate(self.steps):
             if isinstance(step, Nest):
                 for root in step.roots:
-                    if isinstance(root, Value) and root.axes and root not in self.shared.buffers:
+                    if isinstance(root, Value) and root.axes and root not in self.buffers:
                         self._place_root(root, place, step)
             elif isinstance(step, Product):
                 addend = step.dot.addend
@@ -90,9 +76,9 @@ class _Allocation:
             holder = self.holders[self.carried[root]]
             is_free = self.last_read.get(holder, -1) <= place and holder not in nest.roots
             self._hold(root, self.carried[root] if is_free else self._fresh(root))
-        elif carry := self.shared.running.get(root):
-            self._hold(root, self.shared.buffers[carry.inside])
-            self.shared.buffers[carry.update] = self.shared.buffers[root]
+        elif carry := self.fusion.running.get(root):
+            self._hold(root, self.buffers[carry.inside])
+            self.buffers[carry.update] = self.buffers[root]
         elif isinstance(root, ir.Reduce) or nest.crossing:
             self._place(root, place, [])
         elif root in self.last_read or (isinstance(root, ir.Scan) and root.over is not nest.axes[-1]):
@@ -100,7 +86,7 @@ class _Allocation:
 
     def _place(self, value: Value, place: int, inputs: list[Value]) -> None:
         for other in inputs:
-            buffer = self.shared.buffers.get(other)
+            buffer = self.buffers.get(other)
             is_alike = (other.dtype, other.axes) == (value.dtype, value.axes)
             if buffer and is_alike and self.holders.get(buffer) is other and self.last_read[other] == place:
                 self._hold(value, buffer)
@@ -108,13 +94,13 @@ class _Allocation:
         self._hold(value, self._fresh(value))
 
     def _fresh(self, value: Value) -> Buffer:
-        return Buffer(f"{value.name or 't'}_tile", value.dtype, self.shared.layout.sorted(value.axes))
+        return Buffer(f"{value.name or 't'}_tile", value.dtype, self.fusion.layout.sorted(value.axes))
 
     def _hold(self, value: Value, buffer: Buffer) -> None:
-        self.shared.buffers[value], self.holders[buffer] = buffer, value
+        self.buffers[value], self.holders[buffer] = buffer, value
 
     def _enter(self, region: ir.Region) -> None:
-        buffers = self.shared.buffers
+        buffers = self.buffers
         for carry in region.carries if isinstance(region, ir.Loop) else ():
             if carry.inside.axes:
                 self._hold(carry.result, buffers.get(carry.initial) or self._fresh(carry.inside))
@@ -124,4 +110,4 @@ class _Allocation:
                 self._hold(merge.result, self._fresh(merge.result))
                 buffers[merge.then] = buffers[merge.otherwise] = buffers[merge.result]
         for arm in range(len(ir.blocks(region))):
-            _Allocation(self.shared, region, arm).run()
+            Allocation(self.fusion, self.all_steps, buffers, region, arm).run()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tilewheel import analysis, ir
@@ -35,6 +35,7 @@ class Nest:
     """If its one root is a transposing load, or a store of one, the axis along which that lies in memory."""
     strip_vectors: int = 0
     """Unless 0, it only reduces across its rows, and does so for a strip of this many vectors at a time."""
+    is_unrolled: bool = False
 
 
 Step = Nest | Product | StripLoop | Node
@@ -46,6 +47,13 @@ def product_inputs(product: Product) -> tuple[Value, ...]:
     return (*(value for values in sides for value in values), *filter(None, [product.dot.addend]))
 
 
+def _running_reductions(program: ir.Program, layout: Layout) -> Iterator[tuple[Value, ir.Carry]]:
+    """As of `total += x.sum(rows)` in a loop. So small tiles cost no more than large ones."""
+    for part, found in analysis.carried_reductions(program).items():
+        if part.axes and found.fade is None and layout.vector_axis(part.source.axes) not in part.over:
+            yield part, found.carry
+
+
 class Fusion:
     def __init__(
         self,
@@ -55,7 +63,9 @@ class Fusion:
         products: Mapping[ir.Dot, Product],
         strips: Mapping[Node, StripLoop],
     ) -> None:
-        self._layout = layout
+        self.layout = layout
+        self.running = dict(_running_reductions(program, layout))
+        """Reductions that start from what a carry holds in place of the identity, and leave their result there."""
         self._sharing = sharing
         self._products = products
         self._strips = strips
@@ -85,7 +95,7 @@ class Fusion:
         if not isinstance(node, ir.Load | ir.Store):
             return True
         return node.memory not in self._sharing.atomic and fits_vectors(
-            node, self._layout.vector_axis(ir.loop_axes(node))
+            node, self.layout.vector_axis(ir.loop_axes(node))
         )
 
     def _inputs(self, node: Node) -> tuple[Value, ...]:
@@ -103,10 +113,10 @@ class Fusion:
                 product = self._products[node]
                 needs_tile.update(side.value for side in (product.left, product.right) if not side.in_place)
                 needs_tile.update(filter(None, [node.addend]))
-            elif self._layout.crossing(node):
+            elif self.layout.crossing(node):
                 continue
             elif isinstance(node, ir.Const | ir.Index | ir.Map | ir.Load) and node.axes and self.is_vector(node):
-                lanes = self._layout.vector_axis(node.axes)
+                lanes = self.layout.vector_axis(node.axes)
                 args = (costs.get(arg, 1) for arg in computed_inputs(node) if lanes in arg.axes)
                 is_gathered = isinstance(node, ir.Load) and not 0 < abs(density(node, lanes)) <= 2
                 costs[node] = (GATHER if is_gathered else cost_of(node)) + sum(
@@ -136,7 +146,7 @@ class Fusion:
                     analysis.classify(store).kind is analysis.AccessKind.TENSOR and ir.loop_axes(store) == value.axes
                 )
                 is_plain = memory.mode is ir.Mode.OUT and value.memory.mode is ir.Mode.IN and value not in indices
-                return bool(self._layout.crossing(value)) and is_box and is_plain
+                return bool(self.layout.crossing(value)) and is_box and is_plain
         return False
 
     def _can_inline(self, value: Value, roots: set[Node], cost: int) -> bool:
@@ -189,13 +199,13 @@ class Fusion:
 
     def _join(self, root: Node, steps: list[Step], made_by: dict[Value, int]) -> int:
         """Adds `root` to a recent nest over the same axes, or to a new one. Returns that step's place."""
-        axes, is_vector = self._layout.sorted(ir.loop_axes(root)), self.is_vector(root)
+        axes, is_vector = self.layout.sorted(ir.loop_axes(root)), self.is_vector(root)
         inlined, leaves = self.expand(self._inputs(root))
         ordered = [node for node in (*inlined, root) if isinstance(node, Access) and node.memory.mode is not ir.Mode.IN]
         # A reduction is complete only after its nest.
         earliest = max((made_by[v] + isinstance(v, ir.Reduce) for v in leaves if v in made_by), default=0)
         earliest = max(earliest, len(steps) - (1 if ordered else _LOOK_BACK))
-        crossing = self._layout.crossing(root.value if isinstance(root, ir.Store) and root.value in inlined else root)
+        crossing = self.layout.crossing(root.value if isinstance(root, ir.Store) and root.value in inlined else root)
         for place in reversed(range(earliest, len(steps))) if is_vector and not crossing else ():
             nest = steps[place]
             if isinstance(nest, Nest) and nest.axes == axes and nest.is_vector and not nest.crossing:

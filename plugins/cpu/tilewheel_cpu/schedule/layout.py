@@ -21,20 +21,10 @@ _CLEAR_GAIN = 0.75
 class Layout:
     def __init__(self, axes: Sequence[Axis], wishes: Iterable[tuple[Axis, Axis]]) -> None:
         """Each wish is a pair (outer, inner). Where they conflict, the earlier one wins."""
-        inner: dict[Axis, set[Axis]] = defaultdict(set)
-
-        def encloses(outer: Axis, axis: Axis) -> bool:
-            seen, pending = {outer}, [outer]
-            while pending and axis not in seen:
-                fresh = inner[pending.pop()] - seen
-                seen |= fresh
-                pending += fresh
-            return axis in seen
-
+        inner: dict[Axis, list[Axis]] = defaultdict(list)
         for first, second in wishes:
-            if not encloses(second, first):
-                inner[first].add(second)
-
+            if second not in inner[first] and first not in analysis.reached(inner, [second]):
+                inner[first].append(second)
         self._ranks: dict[Axis, int] = {}
 
         def place(axis: Axis) -> None:

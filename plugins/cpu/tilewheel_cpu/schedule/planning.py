@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Node, Value
 
+from tilewheel_cpu.analysis.accesses import Access, walks_a_line
 from tilewheel_cpu.analysis.accumulations import Accumulation, find_accumulations
 from tilewheel_cpu.analysis.coalescing import Coalescing, coalesce
-from tilewheel_cpu.analysis.costs import is_mostly_wide
+from tilewheel_cpu.analysis.costs import LANES, cost_of, is_mostly_wide
 from tilewheel_cpu.analysis.sharing import Sharing, find_sharing
 from tilewheel_cpu.analysis.sums import LongSum, find_compensated, find_long_sums
 from tilewheel_cpu.schedule.bands import Band, find_bands
 from tilewheel_cpu.schedule.borrowing import Borrowing, find_borrowings
-from tilewheel_cpu.schedule.buffers import Allocator, Buffer, Steps
-from tilewheel_cpu.schedule.fusion import Fusion, Nest
+from tilewheel_cpu.schedule.buffers import Allocation, Buffer, Steps
+from tilewheel_cpu.schedule.fusion import Fusion, Nest, Step
 from tilewheel_cpu.schedule.layout import Layout, choose_layout
 from tilewheel_cpu.schedule.pipeline import prepare
 from tilewheel_cpu.schedule.products import Product, see_product
 from tilewheel_cpu.schedule.short_rows import ShortRows, find_short_rows
 from tilewheel_cpu.schedule.strips import StripLoop, find_strip_loops, vectors_for
+
+_SHORT_BODY = 24
+"""In instructions."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,6 @@ class Plan:
     accumulations: Mapping[ir.Dot, Accumulation]
     borrowings: tuple[Borrowing, ...]
     bands: Mapping[tuple[Nest, Node], Band]
-    running: Mapping[Value, ir.Carry]
-    """Reductions that start from what a carry holds in place of the identity, and leave their result there."""
     long_sums: Mapping[ir.Carry, LongSum]
     compensated: tuple[ir.Memory, ...]
     rounded: frozenset[Value]
@@ -54,11 +56,20 @@ class Plan:
     def transposes(self) -> bool:
         return any(nest.crossing for nest in self.nests)
 
-    @property
-    def streamable(self) -> list[ir.Memory]:
-        """The outputs whose rows pass the cache by, if they are large. Narrower elements lose by it."""
-        outputs = (each for each in self.program.operands if each.mode is ir.Mode.OUT and each.extents)
-        return [] if self.products or self.transposes else [each for each in outputs if each.dtype.bits >= 32]
+    def may_stream(self, access: Access) -> bool:
+        """Whether its vectors are written past the cache, if the output is large. Narrower elements lose by it."""
+        is_plain = not (self.products or self.transposes)
+        return (
+            is_plain
+            and access.memory.mode is ir.Mode.OUT
+            and isinstance(access, ir.Store)
+            and access.memory.dtype.bits >= 32
+        )
+
+    def is_transposed_output(self, access: Access) -> bool:
+        """Its rows are short and far apart, so reading them only to overwrite them costs the most."""
+        is_output = isinstance(access, ir.Store) and access.memory.mode is ir.Mode.OUT
+        return self.transposes and is_output and len(ir.loop_axes(access)) > 1
 
 
 def make_plan(program: ir.Program) -> Plan:
@@ -78,18 +89,21 @@ def _plan(program: ir.Program, layout: Layout, coalescing: Coalescing, filled: t
     products = {dot: see_product(dot, layout) for dot in ir.nodes_of(program, ir.Dot)}
     strips: dict[Node, StripLoop] = {each.loop: each for each in find_strip_loops(program.grid.body, layout, is_wide)}
     fusion = Fusion(program, layout, sharing, products, strips)
-    accumulations, running = find_accumulations(program), dict(_running_reductions(program, layout))
+    accumulations = find_accumulations(program)
     skipped = {found.carry.initial for found in accumulations.values() if found.is_from_zero}
-    skipped |= {value for carry in running.values() for value in (carry.update, *ir.inputs(carry.update))}
+    skipped |= {value for carry in fusion.running.values() for value in (carry.update, *ir.inputs(carry.update))}
     steps: Steps = {
         node: [fusion.steps(block, skipped) for block in ir.blocks(node)]
         for node, around in ir.walk_nested(program)
         if isinstance(node, ir.Region) and not any(region in strips for region in (*around, node))
     }
     nests = tuple(step for arms in steps.values() for arm in arms for step in arm if isinstance(step, Nest))
-    buffers = Allocator(layout, fusion, steps, running, {}).allocate(program.grid)
-    for nest in nests:
-        nest.strip_vectors = _strip_vectors(nest, fusion, buffers, is_wide)
+    buffers: dict[Value, Buffer] = {}
+    Allocation(fusion, steps, buffers, program.grid, 0).run()
+    for arm in (arm for arms in steps.values() for arm in arms):
+        for nest in (step for step in arm if isinstance(step, Nest)):
+            nest.strip_vectors = _strip_vectors(nest, fusion, buffers, is_wide)
+            nest.is_unrolled = _is_hot(nest, arm, nests) and _is_short(nest, fusion)
     return Plan(
         program=program,
         coalescing=coalescing,
@@ -106,7 +120,6 @@ def _plan(program: ir.Program, layout: Layout, coalescing: Coalescing, filled: t
         accumulations=accumulations,
         borrowings=tuple(find_borrowings(program, accumulations, fusion, steps, buffers)),
         bands={(band.nest, band.access): band for band in find_bands(program, fusion, steps)},
-        running=running,
         long_sums=find_long_sums(program),
         compensated=tuple(dict.fromkeys(find_compensated(program))),
         rounded=_rounded_products(program, fusion),
@@ -117,13 +130,6 @@ def _rounded_products(program: ir.Program, fusion: Fusion) -> frozenset[Value]:
     """A value is one number wherever it is used, so these are not fused into sums."""
     products = (node for node in ir.nodes_of(program, ir.Map) if node.op == "mul" and node.dtype.is_float)
     return frozenset(analysis.shared_products(program) | {p for p in products if p.name or p in fusion.recomputed})
-
-
-def _running_reductions(program: ir.Program, layout: Layout) -> Iterator[tuple[Value, ir.Carry]]:
-    """As of `total += x.sum(rows)` in a loop. So small tiles cost no more than large ones."""
-    for part, found in analysis.carried_reductions(program).items():
-        if part.axes and found.fade is None and layout.vector_axis(part.source.axes) not in part.over:
-            yield part, found.carry
 
 
 def _strip_vectors(nest: Nest, fusion: Fusion, buffers: Mapping[Value, Buffer], is_wide: bool) -> int:
@@ -137,3 +143,17 @@ def _strip_vectors(nest: Nest, fusion: Fusion, buffers: Mapping[Value, Buffer], 
         for node in others
     )
     return vectors_for(reductions, nest.axes[-1], is_wide) if reductions and is_made_of_tiles else 0
+
+
+def _is_hot(nest: Nest, beside: Sequence[Step], nests: Sequence[Nest]) -> bool:
+    """Whether it may take much of the time. One that starts or ends a loop of dots does not."""
+    has_dots = ir.nodes_of([step for step in beside if isinstance(step, ir.Loop)], ir.Dot)
+    return not has_dots and not any(set(nest.axes) < set(other.axes) for other in nests)
+
+
+def _is_short(nest: Nest, fusion: Fusion) -> bool:
+    """Unrolling a longer body gains little, and takes long to compile."""
+    axis = nest.axes[-1]
+    nodes = [node for node in fusion.nodes(nest) if axis in ir.loop_axes(node)]
+    gathers = any(isinstance(node, ir.Load) and not walks_a_line(node, axis) for node in nodes)
+    return sum(map(cost_of, nodes)) <= _SHORT_BODY and not gathers and (axis.size is None or axis.size >= 4 * LANES)

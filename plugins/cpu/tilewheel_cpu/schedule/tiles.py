@@ -113,7 +113,7 @@ def find_limits(plan: Plan) -> dict[Axis, Limits]:
 def _plain_limits(plan: Plan) -> dict[Axis, Limits]:
     nodes = list(ir.walk(plan.program))
     shapes = [axes for axes in dict.fromkeys(map(ir.loop_axes, nodes)) if axes]
-    reductions = [node for node in nodes if isinstance(node, ir.Reduce) and node not in plan.running]
+    reductions = [node for node in nodes if isinstance(node, ir.Reduce) and node not in plan.fusion.running]
     limits = {axis: _REDUCED_OUTER for node in reductions for axis in node.over}
     outer = {axis for axes in shapes for axis in plan.layout.sorted(axes)[:-1]}
     for nest in plan.nests:
