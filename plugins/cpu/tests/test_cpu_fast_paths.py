@@ -91,11 +91,6 @@ def test_transposes_of_every_size_of_element(target, dtype, transposing, between
     # The last two are large enough for their stores to pass the cache by.
     for m, n, width, pitch in [
         (1, 1, 1, 9),
-        (3, 5, 3, 3),
-        (3, 77, 3, 3),
-        (7, 77, 7, 8),
-        (77, 3, 77, 77),
-        (21, 19, 21, 21),
         (131, 517, 131, 140),
         (70, 64, 50, 64),
         (1100, large, 1100, 1152),
@@ -107,6 +102,15 @@ def test_transposes_of_every_size_of_element(target, dtype, transposing, between
         compiled(x, got[:, 3 : 3 + width])
         np.testing.assert_array_equal(got, expected)
     np.testing.assert_array_equal(compiled(x[:200, :300].T, np.zeros((200, 300), dtype)), x[:200, :300])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32, np.float64])
+def test_transposes_of_few_or_short_lines(target, dtype, between_guard_pages):
+    compiled, sizes = tw.compile(transposed, target), (1, 2, 3, 5, 8, 9, 17, 77)
+    for m, n, gap in itertools.product(sizes, sizes, (0, 1)):
+        x = between_guard_pages(whole_numbers(m, n, dtype=dtype, low=0, high=250), True)
+        got = between_guard_pages(np.full((n, m + gap), 251, dtype), True)
+        assert (compiled(x, got[:, :m]) == x.T).all() and (got[:, m:] == 251).all()
 
 
 @kernel
