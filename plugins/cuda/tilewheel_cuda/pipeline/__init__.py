@@ -158,16 +158,18 @@ def _cluster(chosen: Schedule, blocks: int) -> Cluster | None:
 def _deepest(chosen: Schedule, design: Design, stages: int | None, name: str) -> Launch | None:
     """The kernel with as many stages as shared memory holds. None if the design does not suit the program."""
     program, available = chosen.program, chosen.machine.shared_bytes
-    rings = Consumer(chosen, design).rings
-    if not any(ring.is_multicast for ring in rings):
+    trial = OverlappingConsumer(chosen, design)
+    rings = trial.rings
+    if design.cluster and not any(ring.is_multicast for ring in rings):
         design = replace(design, cluster=None)
+        trial = OverlappingConsumer(chosen, design)
     small = sum(each.bytes for each in {ring.slots for ring in rings if Way.CELLS in ring.ways})
     slots = {ring.slots for ring in rings if Way.CELLS not in ring.ways}
     inner = sum(each.bytes for each in slots if each.is_innermost)
     outer = sum(each.bytes for each in slots) - inner
     if not inner or (design.ping_pong and (ir.exclusive_operands(program) or program.shared or uneven_levels(program))):
         return None
-    least = print_pipeline(trial := OverlappingConsumer(chosen, design), name).kernel.entry.shared_bytes
+    least = print_pipeline(trial, name).kernel.entry.shared_bytes
     if design.ping_pong and (trial.stages_tiles or not trial.accumulating):
         return None
     design, least = _economised(trial, least, available)
