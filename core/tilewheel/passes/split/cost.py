@@ -15,6 +15,7 @@ from tilewheel.passes.split.chains import Chain
 _MOST_SCRATCH_BYTES = (64 << 20) - (64 << 10)
 _LINE = 64
 """The elements that a backend is taken to put side by side in a tile, where they lie so or feed a matrix unit."""
+_PAIRED = 16
 _THIN = 8
 """With no more rows than this, a product is taken to be cut into instances of as many columns."""
 _CELLS_OF_A_PART = 8192
@@ -87,7 +88,9 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
                 typical = capacity.instances, capacity.instances * (lanes // _LINE if model.is_narrow else _FEW)
         count = call("minimum", model.number(capacity.instances) // instances, cells // _CELLS_OF_A_PART)
         is_worthwhile = (instances * _FEW <= capacity.instances) & (cells >= CELLS_WORTH_A_LAUNCH)
-        if capacity.is_wide and model.dense.isdisjoint(map(ir.level_variable, chain.program.grid.levels)):
+        if capacity.is_wide and (model.dense | model.paired).isdisjoint(
+            map(ir.level_variable, chain.program.grid.levels)
+        ):
             # Several rounds of long parts end more evenly than one, in which some instances may find no room.
             rounds = call("minimum", model.number(_ROUNDS * capacity.instances) // instances, capacity.instances)
             count = call("maximum", count, call("minimum", rounds, cells // CELLS_WORTH_A_LAUNCH))
@@ -107,7 +110,7 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
     # The last part's nominal end must be an i32 too.
     fits = chain.stop.to(i64) + granules * granule <= ir.MAX_EXTENT
     is_worthwhile = (is_worthwhile | is_deep) & (count > 1) & fits
-    dense = _dense_axes(ir.nodes_of(chain.program, ir.Store)) if model.products else model.dense
+    dense = _dense_axes(ir.nodes_of(chain.program, ir.Store)) if model.products else model.dense | model.paired
     numbers = host.value(is_worthwhile), host.cast(count, ir.i32), host.cast(granules, ir.i32)
     return Cut(*numbers, granule, bool(model.products), dense, typical, not (is_serial and model.is_narrow))
 
@@ -179,6 +182,10 @@ class _Model:
         # What is loaded ahead of a row counts as it would inside a loop.
         sources = analysis.Dependence(chain.program).of(value for node in self.nodes for value in ir.inputs(node))
         self.dense = _dense_axes([*self.loads, *(each for each in sources if isinstance(each, ir.Load))])
+        grid = {level.axis for level in chain.program.grid.levels if isinstance(level, ir.Tiles)}
+        shapes = [grid.intersection(ir.union_axes(load.indices)) for load in self.loads]
+        self.paired = {axis for one in shapes for other in shapes if other - one for axis in one - other}
+        """The rows and columns of an outer product, whose tiles reuse what they load."""
         self.own = {chain.axis, *(each.axis for n in chain.work for each in ir.levels(n) if isinstance(each, ir.Tiles))}
 
     @property
@@ -229,7 +236,7 @@ class _Model:
             is_wide = functools.reduce(operator.and_, (self.extent(each) > _LINE for each in dot.axes))
             line = call("where", is_wide, self.number(2 * _LINE), _LINE)
             return call("where", is_thin & (axis not in self.dense), self.number(_THIN), line)
-        return _LINE if axis in self.dense else 1
+        return _LINE if axis in self.dense else _PAIRED if axis in self.paired else 1
 
     def instances(self) -> Value:
         return self.product(

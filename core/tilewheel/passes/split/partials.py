@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tilewheel import analysis, ir
 from tilewheel.analysis import Fold, Linear, Rescaled, Selection
 from tilewheel.ir import Builder, Carry, Loop, Term, Value, call
 from tilewheel.passes.recurrences import stepped, without_terms
 from tilewheel.passes.split.chains import REDUCTION_OF, Chain, maps_before
+from tilewheel.passes.steps import scratch_like
 
+GridLevel = ir.Tiles | ir.Range
+Along = GridLevel | ir.Axis
+"""A level of the grid, or a whole axis."""
 Loader = Callable[[Value], Value]
 """Gives a partial result at the parts' numbers."""
 
@@ -22,9 +26,13 @@ def identity(new: Builder, op: str, like: Value) -> Value:
     return new.const(like.dtype.min if like.dtype is ir.f8e4m3 and op == "maximum" else number, like.dtype, like.axes)
 
 
+def parts_axis() -> ir.Axis:
+    return ir.Axis("part", -(10**6), counts_parts=True)
+
+
 def fold(new: Builder, op: str, start: Value, count: Value, term: Callable[[Value], Term]) -> Value:
     """`start` joined to the terms of the first `count` parts."""
-    axis = ir.Axis("part", -(10**6), counts_parts=True)
+    axis = parts_axis()
     wide = start.dtype if start.dtype is ir.boolean else ir.widen(start.dtype)
 
     def step(total: Value) -> list[Term]:
@@ -46,26 +54,61 @@ def first_with(new: Builder, best: Value, count: Value, load: Loader) -> Value:
     return fold(new, "minimum", new.broadcast(count - 1, best.axes), count, number)
 
 
-def extent_along(host: Builder, along: ir.Tiles | ir.Range | ir.Axis) -> Value:
-    """How many cells a partial result has, along a level of the grid or a whole axis."""
+def extent_along(host: Builder, along: Along, dims: Collection[Value] = ()) -> Value:
+    """How many cells a partial result has."""
     if isinstance(along, ir.Axis):
         assert along.extent is not None
         return along.extent
+    if ir.constant(along.start) == 0 and along.stop in dims:
+        return along.stop
     return host.map("maximum", along.stop - along.start, 0)
 
 
-def place_along(new: Builder, along: ir.Tiles | ir.Range | ir.Axis) -> Term:
-    """The index of a partial result's cell, along a level of the grid or a whole axis."""
-    if isinstance(along, ir.Axis):
-        return new.index(along)
-    return (new.index(along.axis) if isinstance(along, ir.Tiles) else along.counter) - along.start
+@dataclass(frozen=True)
+class Room:
+    """Scratch for one value of each part of each instance."""
 
+    scratch: ir.Scratch
+    cells: Sequence[Along]
+    has_parts_first: bool
 
-def is_keeper(new: Builder, levels: Sequence[ir.Tiles | ir.Range], value: Value) -> Term:
-    """Of the instances that find the same partial result, the first keeps it."""
-    lacking = [each for each in levels if isinstance(each, ir.Tiles) and each.axis not in value.axes]
-    firsts = (call("eq", new.index(level.axis, "start"), level.start) for level in lacking)
-    return functools.reduce(operator.and_, firsts, new.value(True))
+    @staticmethod
+    def allocate(
+        host: Builder,
+        value: Value,
+        levels: Sequence[GridLevel],
+        parts: Value,
+        has_parts_first: bool,
+        dims: Collection[Value] = (),
+    ) -> Room:
+        cells: list[Along] = [each for each in levels if isinstance(each, ir.Range) or each.axis in value.axes]
+        cells += [axis for axis in value.axes if axis.extent is not None]
+        extents = [extent_along(host, each, dims) for each in cells]
+        extents.insert(0 if has_parts_first else len(extents), parts)
+        scratch = scratch_like(f"{value.name or 'partial'}_parts", value.dtype, extents, value.location)
+        host.emit(ir.Allocate(scratch, location=value.location))
+        return Room(scratch, cells, has_parts_first)
+
+    def save(self, new: Builder, levels: Sequence[GridLevel], part: Term, value: Value) -> None:
+        """Of the instances that find the same value, the first does."""
+        lacking = [each for each in levels if isinstance(each, ir.Tiles) and each.axis not in value.axes]
+        firsts = (call("eq", new.index(level.axis, "start"), level.start) for level in lacking)
+        indices = self._indices(new, part)
+        new.branch(
+            functools.reduce(operator.and_, firsts, new.value(True)), lambda: new.store(self.scratch, indices, value)
+        )
+
+    def load(self, new: Builder, part: Term) -> Value:
+        return new.load(self.scratch, *self._indices(new, part))
+
+    def _indices(self, new: Builder, part: Term) -> list[Term]:
+        places: list[Term] = [
+            new.index(x)
+            if isinstance(x, ir.Axis)
+            else (new.index(x.axis) if isinstance(x, ir.Tiles) else x.counter) - x.start
+            for x in self.cells
+        ]
+        return [part, *places] if self.has_parts_first else [*places, part]
 
 
 def starting_afresh(new: Builder, loop: Loop, original: Loop, chain: Chain) -> Loop:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from tilewheel import analysis, ir
 from tilewheel.analysis import ShiftedSum
@@ -14,11 +13,10 @@ from tilewheel.passes.across.folds import continued
 from tilewheel.passes.split import partials
 from tilewheel.passes.split.chains import Chain
 from tilewheel.passes.split.cost import CELLS_WORTH_A_LAUNCH, Cut
-from tilewheel.passes.steps import make_launch, scratch_like
+from tilewheel.passes.steps import make_launch
 
-Cell = TypeVar("Cell", bound=Term)
-Rooms = dict[Node, list[tuple[ir.Scratch, tuple[Axis, ...]]]]
-"""The scratch for each partial result of each unit, with that result's axes."""
+Rooms = dict[Node, list[partials.Room]]
+"""For each partial result of each unit."""
 Carried = dict[Node, Sequence[Value]]
 
 
@@ -119,40 +117,16 @@ class _Writer:
         self.keep(loop, ir.results(fresh))
 
     def keep(self, unit: Node, values: Sequence[Value]) -> None:
-        host = self.host
-        ends_narrow = self.cut.has_products and all(analysis.ends_narrow(self.program, x) for x in ir.results(unit))
+        levels = self.program.grid.levels
         for value in values:
-            extents = self.laid_out(value.axes, self.cut.count, map(self.extent, self.cells(value.axes)))
-            room = scratch_like(f"{value.name or 'partial'}_parts", value.dtype, extents, unit.location)
-            room = replace(room, ends_narrow=ends_narrow)
-            host.emit(ir.Allocate(room, location=unit.location))
-            self.rooms.setdefault(unit, []).append((room, value.axes))
-            store = functools.partial(self.new.store, room, self.indices(value.axes, self.part), value)
-            self.new.branch(partials.is_keeper(self.new, self.program.grid.levels, value), store)
-
-    def extent(self, along: ir.Tiles | ir.Range | Axis) -> Value:
-        if not isinstance(along, Axis) and ir.constant(along.start) == 0 and along.stop in self.program.dims:
-            return along.stop
-        return partials.extent_along(self.host, along)
-
-    def cells(self, axes: tuple[Axis, ...]) -> list[ir.Tiles | ir.Range | Axis]:
-        """What tells apart the cells of a result with these axes."""
-        levels = [each for each in self.program.grid.levels if isinstance(each, ir.Range) or each.axis in axes]
-        return [*levels, *(axis for axis in axes if axis.extent is not None)]
-
-    def laid_out(self, axes: tuple[Axis, ...], part: Cell, cells: Iterable[Cell]) -> list[Cell]:
-        """The parts lie side by side, unless the result's own cells do."""
-        is_dense = any(axis in self.cut.dense or axis.extent for axis in axes)
-        return [part, *cells] if is_dense else [*cells, part]
-
-    def indices(self, axes: tuple[Axis, ...], part: Value) -> list[Term]:
-        return self.laid_out(axes, part, (partials.place_along(self.new, each) for each in self.cells(axes)))
+            # The parts lie side by side, unless the result's own cells do.
+            is_dense = any(axis in self.cut.dense or axis.extent for axis in value.axes)
+            room = partials.Room.allocate(self.host, value, levels, self.cut.count, is_dense, self.program.dims)
+            room.save(self.new, levels, self.part, value)
+            self.rooms.setdefault(unit, []).append(room)
 
     def loaders(self, unit: Node) -> list[partials.Loader]:
-        def load(room: ir.Scratch, axes: tuple[Axis, ...], part: Value) -> Value:
-            return self.new.load(room, *self.indices(axes, part))
-
-        return [functools.partial(load, *pair) for pair in self.rooms[unit]]
+        return [functools.partial(room.load, self.new) for room in self.rooms[unit]]
 
     def tiles(self) -> ir.Tiles:
         assert self.chain.axis is not None
@@ -266,7 +240,7 @@ class _Writer:
 
     def folded(self, unit: ir.Fold, count: Value) -> Sequence[Value]:
         """The totals of the first `count` parts, combined."""
-        new, axis = self.new, Axis("part", -(10**6), counts_parts=True)
+        new, axis = self.new, partials.parts_axis()
 
         def step(*before: Value) -> list[Value]:
             args = *(load(new.index(axis)) for load in self.loaders(unit)), *self.copy(unit.shared)

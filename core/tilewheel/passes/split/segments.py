@@ -108,7 +108,7 @@ class _Writer:
         self.head = scratch_like("list_head", i32, [host.const(2)], self.at)
         self.owners = scratch_like("part_rows", i32, [cut.slots], self.at)
         self.firsts = scratch_like("first_parts", i32, [partials.extent_along(host, self.rows)], self.at)
-        self.rooms: list[tuple[ir.Scratch, tuple[ir.Axis, ...]]] = []
+        self.rooms: list[partials.Room] = []
 
     def launch(self, levels: Sequence[ir.Tiles | Range], body: Callable[[], object], typical: int | None) -> ir.Launch:
         with self.new.inside() as scope:
@@ -173,13 +173,6 @@ class _Writer:
 
         return self.launch([workers, *self.others], body, self.cut.workers)
 
-    def cells(self, axes: tuple[ir.Axis, ...]) -> list[ir.Tiles | Range | ir.Axis]:
-        levels = [each for each in self.others if isinstance(each, Range) or each.axis in axes]
-        return [*levels, *(axis for axis in axes if axis.extent is not None)]
-
-    def indices(self, axes: tuple[ir.Axis, ...], slot: Term) -> list[Term]:
-        return [slot, *(partials.place_along(self.new, each) for each in self.cells(axes))]
-
     def run_parts(self) -> None:
         new, cut = self.new, self.cut
 
@@ -198,12 +191,8 @@ class _Writer:
             new.nodes.extend(before)
             loop = replace(loop, over=replace(loop.over, start=start, stop=stop))
             for value in ir.results(new.emit(partials.starting_afresh(new, loop, self.loop, self.chain))):
-                extents = cut.slots, *(partials.extent_along(self.host, each) for each in self.cells(value.axes))
-                room = scratch_like(f"{value.name or 'partial'}_parts", value.dtype, extents, self.at)
-                self.host.emit(ir.Allocate(room, location=self.at))
-                self.rooms.append((room, value.axes))
-                store = functools.partial(new.store, room, self.indices(value.axes, slot), value)
-                new.branch(partials.is_keeper(new, self.others, value), store)
+                self.rooms.append(room := partials.Room.allocate(self.host, value, self.others, cut.slots, True))
+                room.save(new, self.others, slot, value)
 
         launch = self.each_item(lambda is_listed: call("where", is_listed, new.load(self.head, _COUNT), 0), work)
         self.host.emit(launch)
@@ -213,11 +202,11 @@ class _Writer:
         place = body.index(self.loop)
 
         def finish(copy: ir.Clone, length: Value, is_listed: Value, first: Value) -> None:
-            def load(room: ir.Scratch, axes: tuple[ir.Axis, ...], part: Value) -> Value:
-                return new.load(room, *self.indices(axes, first + part))
+            def load(room: partials.Room, part: Value) -> Value:
+                return room.load(new, first + part)
 
             def combined() -> list[Value]:
-                loaders = [functools.partial(load, *pair) for pair in self.rooms]
+                loaders = [functools.partial(load, room) for room in self.rooms]
                 found = partials.combine_carries(new, self.loop, self.chain, loaders, self.count(length), copy)
                 return [found[carry] for carry in self.loop.carries]
 

@@ -55,8 +55,6 @@ class Search:
         # The loops that stream one axis have its order, and take one size.
         self._open = {axis.order: axis for axis in sizer.limits}
         self.ranges = [(log2(fewest), log2(most)), *((0, min(16, log2(sizer.limits[x]))) for x in self._open.values())]
-        self.more_conditions: list[str] = []
-        """Those of its kernel that are found after the search."""
         self.cycles = functools.cache(self._cycles)
 
     def schedule(self, point: Point) -> Schedule:
@@ -119,8 +117,12 @@ class Search:
 
     def finished(self, point: Point) -> Schedule:
         counter = self.counter(point, self.lengths)
-        case = replace(self.sizer.case, conditions=(*self.sizer.case.conditions, *self.more_conditions))
-        return replace(counter.schedule, case=case, unrolled=counter.unrolled)
+        return replace(counter.schedule, unrolled=counter.unrolled)
+
+    def provided(self, condition: str) -> Search:
+        """The same, for a kernel that has one more condition."""
+        case = replace(self.sizer.case, conditions=(*self.sizer.case.conditions, condition))
+        return Search(self.sizer.program, self.sizer.machine, case)
 
     def best(self) -> Schedule:
         return self.finished(self.best_point())

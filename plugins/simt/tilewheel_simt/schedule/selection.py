@@ -93,8 +93,7 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
             is_short = [each for each in case.conditions if each not in ladder[0].conditions]
             if case.is_aligned and is_short and any(time > _WORTH_SCALARS * own for time in longer):
                 # A short call that is not aligned enough for this kernel might be for those of the longer classes.
-                for other, _ in kept:
-                    other.more_conditions.append(f"({is_short[0]}) == 0")
+                kept = [(other.provided(f"({is_short[0]}) == 0"), point) for other, point in kept]
             if all(time > _WORTH_A_KERNEL * own for time in longer):
                 kept.append(_streamed_if_quicker(program, *rivals[0]))
         for search, point in reversed(kept):
@@ -137,7 +136,6 @@ def _for_short_loops(search: Search, point: Point) -> Iterator[tuple[Search, Poi
     are_short = (f"steps({host[level.start]}, {host[level.stop]}, 1) <= {SHORT_LOOP}" for level in loops)
     case = replace(case, conditions=(*case.conditions, *are_short), has_short_loops=True)
     short = Search(search.workload.program, search.sizer.machine, case)
-    short.more_conditions = search.more_conditions
     best = short.best_point()
     own, usual = (cycles(short.counter(each, short.lengths).counts()) for each in (best, point))
     if usual > _WORTH_A_KERNEL * own:

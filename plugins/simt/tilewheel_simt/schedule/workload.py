@@ -28,7 +28,7 @@ Neighbours = tuple[tuple[Axis | None, ...], frozenset[tuple[int, ...]]]
 
 _TYPICAL_CELLS, _TYPICAL_TERMS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 1 << 29, 16, 1024
 SHORT_LOOP = 40
-_SHORT, _SEGMENT, _PARTS, _TILE = 7, 16, 96, 64
+_SHORT, _SEGMENT, _PARTS, _TILE = 12, 16, 96, 64
 """Typical lengths: of a short extent, a segment, a split's parts, and the tiles by which a pass counts instances."""
 _INSTRUCTIONS = {"broadcast": 0, "bitcast": 0, "div": 9, "sqrt": 9, "rsqrt": 3, "exp": 8, "exp2": 3, "pow": 70}
 _INSTRUCTIONS |= dict.fromkeys(("log", "log2", "log1p", "expm1", "tanh", "erf", "sin", "cos", "floordiv", "mod"), 22)

@@ -18,7 +18,7 @@ _SHORT_LOOP = 64
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
 _MANY_ROWS = 1024
-_LONG_ROW, _VERY_LONG_ROW = 4096, 32768
+_SIDE, _LONG_ROW, _VERY_LONG_ROW = 512, 4096, 32768
 
 Ladder = list[Case]
 
@@ -111,7 +111,10 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
     across = [x for x in across if not is_loop and x in levels and levels[x] not in program.grid.levels][-1:]
     host = host_expressions(program)
     across = [x for x in across if host.keys() >= set(ir.bounds(levels[x]))]
-    long = dict.fromkeys(across, _LONG_ROW)
+    # Three extents that meet two at a time, as a product's do, are each much shorter than a row.
+    shapes = [ir.union_axes(node.indices) for node in main_accesses(program)]
+    usual = _SIDE if len(set().union(*shapes)) > max(2, *map(len, shapes)) else _LONG_ROW
+    long = dict.fromkeys(across, usual)
     rungs = [
         replace(base, conditions=(f"{total} <= {n}{segments}",), lengths={axis: _typical(n), **long}, is_optional=True)
         for n in reversed((*_SHORT_TILINGS[base.is_aligned :], *[_VERY_LONG_ROW // 2] * is_loop))
@@ -119,9 +122,11 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
     ]
     for level in (levels[x] for x in across):
         is_short = f"steps({host[level.start]}, {host[level.stop]}, 1) <= {_SHORT_LOOP}"
-        lengths = {axis: _typical(_LONG_ROW), level.axis: _typical(_SHORT_LOOP)}
+        lengths = {level.axis: _typical(_SHORT_LOOP)} | (
+            {axis: _typical(_LONG_ROW)} if len(program.grid.levels) > 1 else {}
+        )
         rungs.append(replace(base, conditions=(is_short,), lengths=lengths, is_optional=True))
-    return [replace(base, lengths={axis: _VERY_LONG_ROW if is_loop else _LONG_ROW * 3 // 2, **long}), *rungs]
+    return [replace(base, lengths={axis: _VERY_LONG_ROW if is_loop else usual * 3 // 2, **long}), *rungs]
 
 
 def _typical(most: int) -> int:
