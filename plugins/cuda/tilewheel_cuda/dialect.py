@@ -109,6 +109,10 @@ class Cuda(Dialect):
     def cast(self, value: str, source: DType, target: DType) -> str:
         if source in (ir.i8, ir.u8) and target is ir.f32:
             return f"tw_{source}_to_f32({bare(value)})"
+        if source is ir.f32 and target.is_integer and target.bits <= 32:
+            # The instruction saturates at 32 bits, and gives 0 for NaN.
+            word = f"__float2{'u' * (target is ir.u32)}int_rz({bare(value)})"
+            return word if target.bits == 32 else f"(({target})min(max({word}, {target.min}), {target.max}))"
         return super().cast(value, source, target)
 
     def atomic(self, op: str, dtype: DType, space: Space, pointer: str, args: Sequence[str]) -> str:

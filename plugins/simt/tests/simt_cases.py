@@ -241,7 +241,7 @@ def case(name, label, make, reference=None):
 MAPPED = [
     case("collatz", "ragged", lambda d: [d.integers(301, low=1, high=999)]),
     *(case("scalar_axpy", f"{m}x{n}", floats((m, n), (m, n))) for m, n in ((70, 3), (9, 24), (3, 1001))),
-    *(case("segment_max", str(mean), segments(67, mean)) for mean in (1, 12, 300)),
+    *(case("segment_max", str(mean), segments(67, mean)) for mean in (1, 12, 300, 1300)),
     *(case(segment_shares, str(mean), segments(rows, mean)) for rows, mean in ((301, 2), (67, 20), (5, 900))),
     *(case("positive_totals", str(n), floats((5, n))) for n in (3, 28, 203, 2052)),
     case("moving_average", "ragged", floats((70, 37))),

@@ -120,6 +120,8 @@ class SegmentCut:
     """Values of the host. A row of more than `longest` steps is cut into parts of `part`; both are i64."""
 
     is_worthwhile: Value
+    is_small: Value
+    """Whether the rows are so few that each had better have a whole block, which saves four launches."""
     longest: Value
     part: Value
     slots: Value
@@ -146,13 +148,22 @@ def cut_segments(
     longest = host.map("maximum", call("minimum", patience, total // workers), least)
     part = call("maximum", total // (2 * workers), least)
     is_worthwhile = (total * width >= CELLS_WORTH_A_LAUNCH) & (count * 4 <= _MOST_SCRATCH_BYTES // 4 * 3)
+    is_scalar = len(chain.program.grid.levels) == 1 and not any(x.axes for loop in chain.work for x in ir.results(loop))
+    is_small: Term = False
+    if (
+        is_scalar
+        and all(isinstance(x, ir.Tiles) for loop in chain.work for x in ir.levels(loop))
+        and not capacity.is_eager
+    ):
+        is_small = is_worthwhile & (total * width <= _CELLS_OF_A_ROUND) & (count <= workers)
+        is_worthwhile &= ~host.value(is_small)
     if capacity.is_eager:
         longest, part, is_worthwhile = model.number(2), call("maximum", total // 5, 2), count > 0
     granule = model.granule(1)
     part = _rounded_up(part, granule) * granule
     slots = host.cast(total // longest + total // part + 1, ir.i32)
     longest = host.map("where", is_worthwhile, longest, 2**32)
-    return SegmentCut(host.value(is_worthwhile), longest, host.value(part), slots, workers)
+    return SegmentCut(host.value(is_worthwhile), host.value(is_small), longest, host.value(part), slots, workers)
 
 
 def _dense_axes(accesses: Collection[ir.Load | ir.Store]) -> set[Axis]:

@@ -94,7 +94,10 @@ def segment_steps(host: Builder, found: Segments, capacity: Capacity, uniform: C
         host.emit(short)
         writer.finish_long_rows()
 
-    host.branch(cut.is_worthwhile, split, lambda: host.nodes.append(short))
+    def unsplit() -> None:
+        host.branch(cut.is_small, lambda: host.nodes.append(writer.wide_rows()), lambda: host.nodes.append(short))
+
+    host.branch(cut.is_worthwhile, split, unsplit)
 
 
 class _Writer:
@@ -135,6 +138,17 @@ class _Writer:
             self.new.branch(length <= self.cut.longest, lambda: self.new.nodes.extend(rest))
 
         return self.launch(self.program.grid.levels, body, None)
+
+    def wide_rows(self) -> ir.Launch:
+        """The whole program, with every row taken to be long."""
+        level = self.loop.over
+        assert isinstance(level, ir.Tiles)
+        copy = ir.Clone({level.axis: replace(level.axis, typical=CELLS_WORTH_A_LAUNCH)})
+        return self.launch(
+            copy(self.program.grid.levels),
+            lambda: self.new.nodes.extend(copy.block(self.program.grid.body)),
+            self.cut.workers,
+        )
 
     def list_parts(self) -> None:
         new, row = self.new, self.rows.counter

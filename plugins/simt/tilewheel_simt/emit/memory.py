@@ -130,16 +130,24 @@ def _write_element(cells: Cells, at: Position, value: Tile) -> None:
 
 
 def _write_vector(cells: Cells, start: Position, value: Tile) -> None:
-    emitter = cells.emitter
-    spelling = emitter.dialect.last_write if cells.access in emitter.last_pass else "{0} = {1}"
-    with emitter.when(cells.is_whole(start) if cells.is_loose else cells.conditions(start)):
-        emitter.line(f"{spelling.format(cells.line(start), bare(emitter.vector(value, cells.positions(start))))};")
-        if cells.is_loose:
-            emitter.line("} else {")
-            with emitter.when(cells.is_begun(start)):
-                for at in cells.positions(start):
-                    with emitter.when(cells.conditions(at)):
-                        emitter.assign(cells.element(at), value.at(at))
+    emitter, dtype, positions = cells.emitter, cells.memory.dtype, cells.positions(start)
+    dialect, vector = emitter.dialect, emitter.vector(value, positions)
+    spelling = dialect.last_write if cells.access in emitter.last_pass else "{0} = {1}"
+    if not cells.is_loose:
+        with emitter.when(cells.conditions(start)):
+            emitter.line(f"{spelling.format(cells.line(start), bare(vector))};")
+        return
+    emitter.assign(
+        f"const {dialect.vector_type(dtype, len(positions))} {(line := emitter.names.fresh('line'))}", vector
+    )
+    with emitter.when(cells.is_whole(start)):
+        emitter.line(f"{spelling.format(cells.line(start), line)};")
+        emitter.line("} else {")
+        with emitter.when(cells.is_begun(start)):
+            for place, at in enumerate(positions):
+                cell = cells.element_ahead(at)
+                with emitter.when(cells.conditions(at)):
+                    emitter.assign(cell, dialect.vector_element(dtype, len(positions), line, place))
 
 
 def spelled_atomic(emitter: Values, op: str, cells: Cells, position: Position, args: Sequence[str]) -> str:

@@ -27,6 +27,8 @@ _MOST_NODES = 1000
 _WORTH_A_KERNEL, _WORTH_SCALARS = 1.2, 2.5
 """How many times slower the next longer class has to be: for a class to have a kernel, and to do without vectors."""
 _STREAMED_ROW = 1024
+_CROWDED = 8
+"""Classes are compared with this many times the instances, since those that fill the machine show what is wasted."""
 
 
 def _privatised(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
@@ -103,7 +105,7 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
 
 
 def _cycles(search: Search, point: Point, lengths: Mapping[Axis, int]) -> float:
-    return cycles(search.counter(point, search.workload.lengths(lengths)).counts())
+    return cycles(search.counter(point, search.workload.lengths(lengths)).counts(), share=_CROWDED)
 
 
 def _streamed_if_quicker(program: ir.Program, search: Search, point: Point) -> tuple[Search, Point]:

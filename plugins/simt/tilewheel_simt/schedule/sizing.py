@@ -113,7 +113,9 @@ class Sizer:
             # Neighbours that a thread holds and cannot move at once would spread each access over many lines.
             if node in main and isinstance(node, ir.Store) and node.memory.mode is ir.Mode.ACCUMULATE:
                 most[axis] = min(most.get(axis, _LARGE), dialect.widest_accumulation(node.memory.dtype))
-            elif node in main and not is_loose and facts.is_never_vector(node, axis):
+            elif node in main and is_loose:
+                most[axis] = min(most.get(axis, _LARGE), width)
+            elif node in main and facts.is_never_vector(node, axis):
                 most[axis] = 1
         return {axis: min(width, most.get(axis, width)) for axis, width in vectors.items()}
 
