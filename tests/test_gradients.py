@@ -46,6 +46,7 @@ from tilewheel.build.planning import find_targets, variants_to_build
 from tilewheel.cli import main
 from tilewheel.cli.choosing import read_project
 from tilewheel.frontend import trace
+from tilewheel.interpreter import host
 from tilewheel.language import ELEMENTWISE
 from tilewheel.testing import find_place
 from tilewheel.testing.random_kernels import random_kernel
@@ -323,7 +324,56 @@ def perceptron(x: f64[M, K], up: f64[K, N], gate: f64[N, K], out: Out[f64[M, K]]
         total[()] = (out[:, :] ** 2).mean()
 
 
+def product(a, b, m, n, depth):
+    acc = zeros(m, n)
+    for k in tiles(depth):
+        acc += a[m, k] @ b[n, k]
+    return acc
+
+
+@kernel(grad=True)
+def gated_layers(x: T[M, K], gate: T[N, K], up: T[N, K], down: T[K, N], out: Out[T[M, K]]):
+    gates, ups, hidden = scratch(T[M, N]), scratch(T[M, N]), scratch(T[M, N])
+    for m, n in grid(tiles(M), tiles(N)):
+        a, b = zeros(m, n), zeros(m, n)
+        for k in tiles(K):
+            a, b = a + x[m, k] @ gate[n, k], b + x[m, k] @ up[n, k]
+        gates[m, n], ups[m, n] = a, b
+    for m, n in grid(tiles(M), tiles(N)):
+        hidden[m, n] = sigmoid(gates[m, n]) * ups[m, n]
+    for m, k in grid(tiles(M), tiles(K)):
+        out[m, k] = product(hidden, down, m, k, N)
+
+
+@kernel(grad=True)
+def stored_logits(x: T[M, K], w: T[V, K], loss: Out[T[M]]):
+    logits = scratch(T[M, V])
+    for m, v in grid(tiles(M), tiles(V)):
+        logits[m, v] = product(x, w, m, v, K)
+    for m in grid(tiles(M)):
+        loss[m] = log(exp(logits[m, :]).sum(V))
+
+
+@kernel(grad=True)
+def entangled(x: f64[N, N], turned: Out[f64[N, N]], shifted: Out[f64[N, N]], late: Out[f64[N, N]]):
+    """Its elementwise phases read other cells than their own, or wait for a phase between."""
+    square, sums = scratch(f64[N, N]), scratch(f64[N])
+    for m, n in grid(tiles(N), tiles(N)):
+        square[m, n] = product(x, x, m, n, N) / 9
+    for m, n in grid(tiles(N), tiles(N)):
+        turned[m, n] = square[m, n] * tanh(square[n, m] + x[m, n])
+    for m, n in grid(range(N), tiles(N)):
+        shifted[m, n] = turned[m, n] * padded(turned)[m, n + 1]
+    for m in grid(tiles(N)):
+        sums[m] = shifted[m, :].sum(N)
+    for m, n in grid(tiles(N), tiles(N)):
+        late[m, n] = shifted[m, n] * sums[n] + m
+
+
 CALLS = {
+    "gated_layers": (gated_layers, normal((35, 5), (37, 5), (37, 5), (5, 37))),
+    "stored_logits": (stored_logits, normal((35, 5), (37, 5))),
+    "entangled": (entangled, normal((35, 35))),
     "staged": (staged, normal(*[(150, 32)] * 3)),
     "perceptron": (perceptron, normal((35, 5), (5, 37), (37, 5))),
     "windowed": (windowed_with(), normal((4, 50, 32), (2, 90, 32), (2, 90, 32), (4,), ())),
@@ -499,6 +549,40 @@ def test_a_loss_keeps_only_a_strip_of_its_logits():
     saved, scratches, programs = derived(linear_loss, T=bf16)
     assert saved == [(M,)] * 2 and all(V not in each.shape for each in scratches)
     assert [len(ir.nodes_of(each, ir.Dot)) for each in programs] == [1, 1, 1, 0]
+
+
+def test_elementwise_phases_join_the_launches_that_feed_them():
+    saved, scratches, programs = derived(gated_layers, T=bf16)
+    assert saved == [(M, N)] * 2 and [each.dtype for each in scratches] == [bf16] * 3
+    assert [len(ir.nodes_of(each, ir.Dot)) for each in programs] == [1, 1, 2, 2]
+    assert [len(ir.nodes_of(loop.body, ir.Dot)) for loop in ir.nodes_of(programs[-1], ir.Loop)] == [1, 1]
+    assert len(trace(gated_layers.derived[0], {"T": bf16}).programs) == 2
+    _, scratches, programs = derived(stored_logits, T=bf16)
+    assert [each.dtype for each in scratches] == [bf16] and len(programs) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "spared"),
+    [("gated_layers", [2, 2, 2, 2]), ("linear_loss", [2, 2]), ("attention", [0, 0, 0])],
+)
+def test_frozen_inputs_cost_no_launches(name, spared, monkeypatch):
+    """`spared` are the launches that are left out when each input alone needs a gradient."""
+    function, given, launches = tw.interpret(CALLS[name][0]), CALLS[name][1], []
+    launch = host.launch
+    monkeypatch.setattr(host, "launch", lambda *args: launches.append(launch(*args)))
+
+    def gradients(*places):
+        tensors = [torch.from_numpy(each).requires_grad_(place in places) for place, each in enumerate(given)]
+        results = function(*tensors)
+        launches.clear()
+        sum(each.sin().sum() for each in (results if isinstance(results, tuple) else [results])).backward()
+        return [each.grad for each in tensors], len(launches)
+
+    expected, most = gradients(*range(len(spared)))
+    for place, count in enumerate(spared):
+        found, fewer = gradients(place)
+        torch.testing.assert_close(found, [each if n == place else None for n, each in enumerate(expected)])
+        assert most - fewer == count, place
 
 
 def test_rows_take_one_pass_and_write_each_cell_once():

@@ -10,7 +10,7 @@ from tilewheel import ir
 from tilewheel.errors import KernelError, suggestion
 from tilewheel.ir import DType, Mode
 from tilewheel.language import Parameter, Signature, Variant
-from tilewheel.passes.gradients import Needs, find_needs, incoming_name
+from tilewheel.passes.gradients import Needs, find_needs, incoming_name, switch_name
 
 _MOST_SURVEYED = 32
 """Of a kernel with more variants, the backward takes every input, and the rest by what so many need."""
@@ -52,9 +52,17 @@ def derived_signatures(
         name=f"{forward.name}_backward",
         suffix="_backward",
         doc=f"The gradients of `{forward.name}`.",
-        parameters=tuple(replace(each, keyword_only=False) for each in (*read, *results)),
+        parameters=(*(replace(each, keyword_only=False) for each in (*read, *results)), *_switches(forward, wanted)),
         paired=tuple(optional),
     )
+
+
+def _switches(forward: Signature, wanted: Sequence[Parameter]) -> Iterator[Parameter]:
+    """A lone gradient is always needed."""
+    taken = {*(each.name for each in forward.parameters), *forward.choices, *map(str, forward.dims)}
+    for each in wanted if len(wanted) > 1 else ():
+        if (name := switch_name(each.name)) not in taken:
+            yield Parameter(name, ir.boolean, None, Mode.IN, True, True, each.location)
 
 
 def _is_float(signature: Signature, each: Parameter) -> bool:

@@ -70,6 +70,12 @@ def test_jit_and_grad(ops, shape):
     agree(jax.jit(gradient(ops.rms_norm))(x, weight)[1], gradient(rms_norm)(x, weight)[1])
 
 
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_frozen_input(ops, place):
+    given = random(5, 19), random(19)
+    agree(*(jax.grad(lambda *args, f=f: jnp.sin(f(*args)).sum(), place)(*given) for f in (ops.rms_norm, rms_norm)))
+
+
 @pytest.mark.parametrize("places", [(1, None), (None, 0), (0, 1)])
 @pytest.mark.sample(2)
 def test_vmap_inside_and_outside_grad(ops, places):

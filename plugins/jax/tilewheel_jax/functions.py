@@ -71,6 +71,7 @@ class Function:
         plain = batchable(functools.partial(call, self._kernel, self._written, static.values), self._description)
         gradients, likes = self._gradients, {name: (each.shape, each.dtype) for name, each in arrays.items()}
         others: dict[str, Any] = {}
+        frozen: list[str] = []
 
         def forward(primals: Named) -> tuple[dict[str, Any], Named]:
             for name in (name for name, each in primals.items() if each.perturbed):
@@ -87,6 +88,7 @@ class Function:
             likes.update({name: (each.shape, each.dtype) for name, each in results.items()})
             needed = gradients.needed(bound, results)
             saved = {name: needed.pop(name) for name in list(needed) if name in likes}
+            frozen[:] = [name for name, each in primals.items() if not each.perturbed]
             others.update(needed)
             return {name: each for name, each in results.items() if name in self._written}, saved
 
@@ -96,8 +98,8 @@ class Function:
             for message in gradients.ignored(given).values():
                 raise ValueError(message)
             arguments = gradients.arguments({**others, **saved}, given, names, lambda n: jnp.zeros(*likes[n]))
-            found = gradients.backward(arguments)
-            return ({name: found.get(f"grad_{name}") for name in names},)
+            found = gradients.backward({**arguments, **gradients.switches(frozen)})
+            return ({name: None if name in frozen else found.get(f"grad_{name}") for name in names},)
 
         names, function = list(arrays), jax.custom_vjp(lambda arrays: plain(arrays))
         function.defvjp(forward, backward, symbolic_zeros=True)

@@ -205,6 +205,15 @@ def test_a_plain_call_with_derived_gradients(kernels, ops, how):
     agree(WRAPPERS[how](twice(lambda *a: kernels.mix(*a)[1])), twice(lambda *a: mix(*a)[1]), (7,), (7,))
 
 
+@pytest.mark.parametrize("how", list(WRAPPERS)[:-1])
+@pytest.mark.parametrize("place", [0, 2])
+def test_frozen_inputs(kernels, ops, how, place):
+    given = [random(*shape, requires_grad=n == place) for n, shape in enumerate(((5, 19), (19,), (19, 3)))]
+    functions = WRAPPERS[how](layer(kernels)), reference
+    found = (torch.autograd.grad(each(*given).sin().sum(), given[place]) for each in functions)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("places", [(1, None, None), (None, 0, None), (0, None, 2)])
 def test_vmap(kernels, ops, places):
     pairs = zip(((5, 19), (19,), (19, 3)), places, strict=True)

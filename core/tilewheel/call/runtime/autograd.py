@@ -99,13 +99,15 @@ class _Application:
             return first.new_zeros(context.likes[name][0], dtype=context.likes[name][1])
 
         needed = context.others | dict(zip(context.saved, context.saved_tensors, strict=True))
-        arguments, backward = gradients.arguments(needed, given, self.names, zeros), gradients.backward
+        frozen = [name for name, needs in zip(self.names, context.needs_input_grad[1:], strict=True) if not needs]
+        arguments = {**gradients.arguments(needed, given, self.names, zeros), **gradients.switches(frozen)}
+        backward = gradients.backward
         if not backward.has_backward and (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()):
             found = _Application(backward, arguments, None).apply()
         else:
             check_determinism(backward)
             found = backward(arguments)
-        return None, *(found.get(f"grad_{name}") for name in self.names)
+        return None, *(None if name in frozen else found.get(f"grad_{name}") for name in self.names)
 
 
 @functools.cache

@@ -97,6 +97,11 @@ class Gradients:
         optional = (name for name in self.inputs if name in names and f"grad_{name}" in self.backward.mutated)
         return arguments | {f"grad_{name}": zeros(name) for name in optional}
 
+    def switches(self, frozen: Collection[str]) -> dict[str, bool]:
+        """More arguments, with which a derived backward skips these inputs."""
+        found = {f"needs_grad_{name}": name not in frozen for name in self.inputs}
+        return {name: is_on for name, is_on in found.items() if name in {*self.backward.read} - {*self.forward.read}}
+
     def ignored(self, given: Named) -> dict[str, str]:
         """The outputs whose gradients would be lost, each with a message."""
         names = (name for name, each in given.items() if each is not None)

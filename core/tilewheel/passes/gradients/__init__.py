@@ -11,8 +11,10 @@
 | `checkpoints`, `tapes` | take a loop backwards whose steps need each other |
 | `merging`, `distribute`, `exchange`, `cells` | cut and reorder a reversed grid, so that `+=` moves few bytes |
 | `launches` | gives each sum its mode, and makes the programs |
+| `fusing`, `skipping` | join elementwise launches to others, and guard those that only some gradients need |
 """
 
 from tilewheel.passes.gradients.pipeline import Needs, derive_backward, derive_forward, find_needs, incoming_name
+from tilewheel.passes.gradients.skipping import switch_name
 
-__all__ = ["Needs", "derive_backward", "derive_forward", "find_needs", "incoming_name"]
+__all__ = ["Needs", "derive_backward", "derive_forward", "find_needs", "incoming_name", "switch_name"]

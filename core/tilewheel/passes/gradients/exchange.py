@@ -76,10 +76,37 @@ def ordered_grid(host: Builder, nest: Nest, inner: Collection[Source] = ()) -> i
         return ()
 
     place(0)
-    (grid,) = ir.nodes_of(
-        ir.Clone().block([ir.Grid(levels, pruned(tuple(new.nodes), ()), location=new.location)]), ir.Grid
-    )
+    body = ir.rewrite_block(pruned(tuple(new.nodes), ()), _loop_for_each_product)
+    (grid,) = ir.nodes_of(ir.Clone().block([ir.Grid(levels, body, location=new.location)]), ir.Grid)
     return grid
+
+
+def _terms(value: Value) -> list[Value]:
+    is_sum = isinstance(value, Map) and value.op == "add"
+    return [term for arg in ir.inputs(value) for term in _terms(arg)] if is_sum else [value]
+
+
+def _loop_for_each_product(loop: Node, _: Node) -> Sequence[Node] | None:
+    """Products that share only their sum take turns, so that a step holds the sides of just one."""
+    if not (isinstance(loop, ir.Loop) and len(loop.carries) == 1 and isinstance(loop.over, Tiles)):
+        return None
+    (carry,) = loop.carries
+    first, *dots = _terms(carry.update)
+    is_plain = all(isinstance(node, ir.Const | Index | Map | ir.Load | ir.Dot) for node in loop.body)
+    if not (is_plain and first is carry.inside and dots[1:] and dots == [x for x in dots if x.axes == first.axes]):
+        return None
+    parts = [ir.needed(loop.body, [dot]) for dot in dots]
+    work = [node for part in parts for node in ir.nodes_of(part, ir.Load, ir.Dot)]
+    if len(set(work)) < len(work) or not all(isinstance(dot, ir.Dot) for dot in dots) or first in read(sum(parts, ())):
+        return None
+    loops, total = list[Node](), carry.initial
+    for dot, part in zip(dots, parts, strict=True):
+        new = Builder(dot.location)
+        own = ir.Carry(first, total, new.value(first + dot), carry.result)
+        copy = ir.Clone({carry.result: carry.result} if dot is dots[-1] else {})
+        loops.append(copy.node(replace(loop, carries=(own,), body=(*part, *new.nodes))))
+        (total,) = ir.results(loops[-1])
+    return loops
 
 
 def _last_dots_last(body: Block, held: Sequence[Store]) -> list[Node]:

@@ -83,7 +83,7 @@ class _Launcher:
     def launch(self, grid: Node, modes: Mapping[Memory, Mode]) -> ir.Launch:
         assert isinstance(grid, Grid)
         grid = replace(grid, body=ir.substitute_block(grid.body, dict(_repeated_indices(grid.body, {}))))
-        launch = make_launch(self.like, grid, _prelude(grid), modes)
+        launch = make_launch(self.like, grid, prelude_of(grid), modes)
         program = launch.program
 
         def rule(add: Node, _: Node) -> Sequence[Node] | None:
@@ -133,7 +133,7 @@ def _repeated_indices(block: Block, outer: Mapping[object, Value]) -> Iterator[t
             yield from _repeated_indices(inner, known)
 
 
-def _prelude(grid: Grid) -> Block:
+def prelude_of(grid: Grid) -> Block:
     """The host's constants and arithmetic that it needs.
 
     An integer that the host makes from floats, such as the size of scratch, is an argument. A device might round it

@@ -12,12 +12,14 @@ from tilewheel.passes.across.expand import expand_for_gradients
 from tilewheel.passes.expand import expand_operations
 from tilewheel.passes.gradients.distribute import distribute
 from tilewheel.passes.gradients.draft import is_reorderable, loaded, resolved, without_dead_steps
+from tilewheel.passes.gradients.fusing import fuse_launches
 from tilewheel.passes.gradients.inlining import Inlined
 from tilewheel.passes.gradients.launches import make_sequence
 from tilewheel.passes.gradients.merging import merge_adds
 from tilewheel.passes.gradients.residuals import with_residuals
+from tilewheel.passes.gradients.skipping import skip_unneeded, switch_name
 from tilewheel.passes.gradients.steps import Deriver, Interface
-from tilewheel.passes.steps import map_programs, tidy_steps
+from tilewheel.passes.steps import map_programs
 
 
 def incoming_name(name: str, mode: Mode) -> str:
@@ -50,7 +52,7 @@ def derive_forward(forward: ir.Sequence, like: ir.Sequence) -> ir.Sequence:
     """`like` has the forward's arguments and the residuals, and no steps."""
     saving = _named(with_residuals(forward, _is_taken_by(like)), like)
     native = [op for op in ir.OPS if op != "stop_gradient"]
-    return _bound(tidy_steps(map_programs(saving, lambda program: expand_operations(program, native))), like)
+    return _bound(fuse_launches(map_programs(saving, lambda program: expand_operations(program, native))), like)
 
 
 def derive_backward(forward: ir.Sequence, like: ir.Sequence, is_deterministic: bool = False) -> ir.Sequence:
@@ -67,7 +69,15 @@ def derive_backward(forward: ir.Sequence, like: ir.Sequence, is_deterministic: b
         draft.host.nodes.extend(distribute(draft.host, grid, draft.assigned(), is_deterministic))
 
     body = without_dead_steps(draft.run(finish), draft.results)
-    return _bound(make_sequence(_named(replace(forward, body=body), like), draft.results, is_deterministic), like)
+    backward = make_sequence(_named(replace(forward, body=body), like), draft.results, is_deterministic)
+    return skip_unneeded(_bound(fuse_launches(backward), like), _switches(forward, like))
+
+
+def _switches(forward: ir.Sequence, backward: ir.Sequence) -> dict[Memory, ir.Value]:
+    taken = {each.name for each in forward.scalars}
+    scalars = {each.name: each for each in backward.scalars if each.name not in taken}
+    names = {each: switch_name(each.name.removeprefix("grad_")) for each in backward.operands if each.mode is Mode.OUT}
+    return {result: scalars[name] for result, name in names.items() if name in scalars}
 
 
 class _Draft:
