@@ -1,5 +1,6 @@
 """Loops of several dots, packed and scaled sides, wide floats and odd alignments, on a GPU."""
 
+import functools
 import runpy
 from pathlib import Path
 
@@ -47,6 +48,19 @@ def chained_f64(q: f64[M, D], k: f64[N, D], v: f64[N, D], out: Out[f64[M, D]]):
         for n in tiles(N):
             acc += tw.tanh(q[m, :] @ k[n, :]) @ v[n, :]
         out[m, :] = acc
+
+
+@kernel
+def gated_twice(
+    x: bf16[2, M, K], w: bf16[N, K], gate: bf16[2, M, N], before: f32[M, N], bias: bf16[N],
+    gated: Out[bf16[2, M, N]], summed: Out[f32[2, M, N]], plain: Out[bf16[2, M, N]],
+):  # fmt: skip
+    for b, m, n in grid(range(2), tiles(M), tiles(N)):
+        acc = zeros(m, n)
+        for k in tiles(K):
+            acc += x[b, m, k] @ w[n, k]
+        share = tw.sigmoid(gate[b, m, n])
+        gated[b, m, n], summed[b, m, n], plain[b, m, n] = acc * share, acc + before[m, n] + bias[n], share
 
 
 def case(kernel, label, make, reference=None):
@@ -178,6 +192,26 @@ def test_chained_dots(on_gpu, case):
 )
 def test_large_tiles(on_gpu, case, tiling):
     check(case, on_gpu(case.kernel, tiling))
+
+
+@pytest.mark.parametrize(
+    "tiling",
+    [{}, {"rows": 128, "columns": 128, "cluster": 2, "ping_pong": True}, {"rows": 128, "columns": 256}],
+    ids=str,
+)
+def test_closing_arithmetic_with_several_loads_and_stores(on_gpu, tiling):
+    def make(d, m, n):
+        x, w, gate, bias = floats(bf16, (2, m, 136), (n, 136), (2, m, n), (n,))(d)
+        gate[0, 0, :5] = np.inf, -np.inf, np.nan, 88, -88
+        return x, w, gate, d.floats(m, n), bias
+
+    def reference(x, w, gate, before, bias):
+        share = 1 / (1 + np.exp(-gate))
+        return x @ w.T * share, x @ w.T + before + bias, share
+
+    compiled = on_gpu(gated_twice, tiling)
+    for m, n in ((2700, 1432), (300, 391), (70, 40)):
+        check_reference(case(gated_twice, f"{m}x{n}", functools.partial(make, m=m, n=n), reference), compiled)
 
 
 @pytest.mark.parametrize("case", LARGE, ids=str)

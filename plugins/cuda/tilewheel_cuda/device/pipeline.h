@@ -245,3 +245,11 @@ template <int COUNT> TW_INLINE void tw_pin(f32 (&sums)[COUNT]) {
 template <class Integer, int COUNT> TW_INLINE void tw_pin(Integer (&words)[COUNT]) {
   tw_unrolled(i, COUNT) asm volatile("" : "+r"(words[i])::"memory");
 }
+
+// 1 / x for x of 1 or more, with no branch. It is the division's own short path, and the scale keeps that in range.
+TW_INLINE f32 tw_reciprocal_from_one(f32 x) {
+  const f32 scaled = x * 0.0625f;
+  f32 guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(scaled));
+  return fmaf(guess, fmaxf(fmaf(-scaled, guess, 1.0f), -1.0f), guess) * 0.0625f;  // inf leaves a NaN for the maximum
+}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewheel import analysis, ir
@@ -22,6 +22,7 @@ from tilewheel_simt import (
 
 from tilewheel_cuda.pipeline.boxes import is_clipped
 from tilewheel_cuda.pipeline.design import Design
+from tilewheel_cuda.pipeline.epilogue import find_epilogue
 from tilewheel_cuda.pipeline.rings import Copy, Ring, Way, find_rings
 from tilewheel_cuda.pipeline.softmax import shifted_exp
 from tilewheel_cuda.pipeline.splitting import SplitWgmma
@@ -44,15 +45,20 @@ class Consumer(Emitter):
             self.full.discard(design.cluster.axis)
         self.rings = find_rings(self, design)
         self.copies: dict[ir.Value, tuple[Ring, Copy]] = {c.load: (r, c) for r in self.rings for c in r.copies}
+        has_bulk = design.has_engine and design.has_bulk_stores
+        self.epilogue = find_epilogue(self) if has_bulk and not design.is_loose else None
+        self.joined = {each.node: each for each in self.epilogue.stores} if self.epilogue else {}
         self.bulk_stores = {
             node: bulk
             for node, around in ir.walk_nested(self.program)
-            if isinstance(node, ir.Store) and design.has_engine and design.has_bulk_stores
-            if (bulk := find_bulk_store(self, node, around))
+            if isinstance(node, ir.Store) and has_bulk
+            if (bulk := self.joined.get(node) or find_bulk_store(self, node, around))
         }
-        self.store_bytes = max((bulk.buffer.bytes for bulk in self.bulk_stores.values()), default=0)
+        rooms = [bulk.buffer.bytes for node, bulk in self.bulk_stores.items() if node not in self.joined]
+        self.store_bytes = max([*rooms, self.epilogue.bytes if self.epilogue else 0])
         """Of the room through which all the bulk stores of one warpgroup pass."""
-        self.store_start = self.arena.keep(self.store_bytes * self.warpgroups, 1024)
+        start = self.arena.keep(self.store_bytes * self.warpgroups, 1024)
+        self.store_room = f"shared_memory + {start} + warpgroup * {self.store_bytes}"
         self.side_rooms: dict[tuple[ir.Dot, tuple[SharedTile, ...]], tuple[str, list[int]]] = {}
         """For the sides that a dot stages: the variable that says which buffer is in use, and where each starts."""
         self._opening = self.code.place()
@@ -84,6 +90,8 @@ class Consumer(Emitter):
     def block(self, block: ir.Block) -> None:
         for node in block:
             with self.into(self.code.place(node.location)):
+                if self.epilogue and node is self.ring_span[0]:
+                    self.epilogue.begin(self, self.store_room)
                 if self.design.ping_pong and node is self.ring_span[0]:
                     self._take_over()
                 for ring in self.rings:
@@ -135,10 +143,20 @@ class Consumer(Emitter):
         self.line(f"tw_release<{1 + ring.is_multicast}>({ring.empty(lag)});")
 
     def statement(self, node: ir.Node) -> None:
-        if isinstance(node, ir.Store) and node in self.bulk_stores:
-            self.bulk_stores[node].emit(self, f"shared_memory + {self.store_start} + warpgroup * {self.store_bytes}")
-        else:
+        if not (isinstance(node, ir.Store) and node in self.bulk_stores):
             super().statement(node)
+        elif node not in self.joined:
+            self.bulk_stores[node].emit(self, self.store_room)
+        elif self.epilogue and node is self.epilogue.stores[-1].node:
+            self.epilogue.emit(self, self.store_room)
+
+    def spelling(self, value: ir.Map) -> Callable[[Sequence[str]], str]:
+        """A division's branch to its slow path would leave a lone warp one element at a time to work on."""
+        is_exact = value.dtype is ir.f32 and value not in self.plan.approximate
+        match value:
+            case ir.Map("div", (ir.Const(1), ir.Map("add", (ir.Const(1), ir.Map("exp"))))) if is_exact:
+                return lambda args: f"tw_reciprocal_from_one({args[1]})"
+        return super().spelling(value)
 
     def loads_well(self, load: ir.Load, layout: Layout) -> bool:
         return load in self.copies or super().loads_well(load, layout)

@@ -59,7 +59,7 @@ def _multiplying(consumer: Consumer, product: Product) -> int:
 
 def _draining(consumer: Consumer) -> Iterator[str]:
     """The cycles that each store adds if its operand cannot be mapped."""
-    for node, bulk in consumer.bulk_stores.items():
+    for node, bulk in (pair for pair in consumer.bulk_stores.items() if pair[1].boxes.map.conditions):
         cycles = (_DRAINING << len(consumer.schedule.bits(node.value.axes))) // _INSTRUCTIONS
         yield f"{cycles} * (1 - {' * '.join(f'({each})' for each in bulk.boxes.map.conditions)})"
 

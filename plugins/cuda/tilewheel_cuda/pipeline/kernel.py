@@ -15,6 +15,7 @@ from tilewheel_simt import (
     instances,
     ordered_levels,
     parameters,
+    ragged_level,
     uneven_levels,
 )
 
@@ -35,10 +36,16 @@ def _dealing(consumer: Consumer) -> Dealing:
     """Persistent blocks load their next tile while they finish the last, but a fixed order needs even work."""
     program, cluster = consumer.program, consumer.design.cluster
     uneven = uneven_levels(program)
+    loops = [loop.over for loop in ir.nodes_of(program, ir.Loop)]
+    ends = [end for loop in loops for end in ir.bounds(loop)]
+    is_ramp = uneven == list(program.grid.levels[-1:]) and analysis.data_dependent(program).isdisjoint(ends)
+    has_to_stay = consumer.design.ping_pong or ragged_level(program) or ordered_levels(program)
+    if consumer.design.is_crowded and not has_to_stay:  # a loop over instances would spill registers
+        moving = analysis.Dependence(program).on(map(ir.level_variable, uneven))
+        starts = [loop.start for loop in loops if isinstance(loop, ir.Tiles | ir.Range)]
+        return Dealing(cluster, is_falling=is_ramp and not moving.isdisjoint(starts))
     if not uneven:
         return Dealing(cluster, is_persistent=True)
-    ends = [end for node in ir.walk(program.grid.body) for level in ir.levels(node) for end in ir.bounds(level)]
-    is_ramp = uneven == [program.grid.levels[-1]] and analysis.data_dependent(program).isdisjoint(ends)
     in_pairs = is_ramp and not cluster and not ordered_levels(program)
     return Dealing(cluster, is_persistent=in_pairs, in_pairs=in_pairs)
 
@@ -52,6 +59,7 @@ def print_pipeline(consumer: Consumer, name: str) -> Launch:
     producer = Producer(consumer, [ring for ring in consumer.rings if ring not in small])
     boxes = [copy.boxes for ring in consumer.rings for copy in ring.copies if copy.boxes]
     boxes += [store.boxes for store in consumer.bulk_stores.values()]
+    boxes += [each.boxes for each in consumer.epilogue.arrivals] if consumer.epilogue else []
     consumer.conditions += [condition for each in boxes for condition in each.conditions]
     at_first = _REGISTERS // design.resident // 3 // 8 * 8
     spare = 72 if not producer.is_one_thread else 24 if design.is_crowded else 40
@@ -102,6 +110,8 @@ def print_pipeline(consumer: Consumer, name: str) -> Launch:
 
 def _has_own_vectors(consumer: Consumer) -> bool:
     """Along a run-time extent that the producer's copies leave free. Boxes do, if the launcher may pad them."""
+    if consumer.epilogue:
+        return True
     is_padded = not ir.exclusive_operands(consumer.program)
     copies = [x for _, x in consumer.copies.values() if x.way is Way.LINES or (x.boxes and not is_padded)]
     aligned = {consumer.schedule.case.contiguous_axis(copy.load) for copy in copies}
@@ -125,6 +135,8 @@ def _set_up_rings(consumer: Consumer) -> None:
         consumer.line(f"u32 {ring.turn} = 0;")
     if consumer.design.ping_pong:
         consumer.line(f"u32* const handed_turns = (u32*)(shared_memory + {arena.keep(8 * len(rings), 4)});")
+    if consumer.epilogue:
+        consumer.epilogue.set_up(consumer, consumer.warpgroups)
     with consumer.when(["thread_position == 0"]):
         for slots, ring in rings.items():
             fillers = sum(WARPGROUP if way is Way.LINES else 1 for way in ring.ways)

@@ -17,6 +17,7 @@ from tilewheel_simt import (
     enter,
     fused,
     repeated,
+    restricted,
     spread,
     step_count,
     steps,
@@ -27,9 +28,12 @@ from tilewheel_simt import (
 
 from tilewheel_cuda.pipeline.consumer import Consumer
 from tilewheel_cuda.pipeline.design import Design
-from tilewheel_cuda.pipeline.rings import Ring
+from tilewheel_cuda.pipeline.rings import Ring, Way
 from tilewheel_cuda.pipeline.timetable import Delay, find_delay, scaled_sums
 from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Sides, Wgmma, own_rows
+
+_MOST_READ_AHEAD = 16
+"""Registers. Twice as many spill."""
 
 
 @dataclass(eq=False)
@@ -68,6 +72,8 @@ class OverlappingConsumer(Consumer):
         self.accumulation: _Accumulation | None = None
         self.accumulating: set[ir.Node] = set()
         self.delayed: _Delayed | None = None
+        self.reached: set[ir.Node] = set()
+        """The nodes of the open blocks that have been printed."""
         self.first_waves: dict[ir.Dot, _Flight] = {}
         self.waves = {carry.update: (dot, carry) for dot, carry in wave_sums(schedule).items() if design.side_buffers}
         for update, (dot, _) in self.waves.items():
@@ -77,6 +83,7 @@ class OverlappingConsumer(Consumer):
 
     def block(self, block: ir.Block) -> None:
         super().block(block)
+        self.reached.difference_update(block)
         self._land(len(self.flights))
         if (running := self.accumulation) and running.dots[0] in block:
             self.line(f"tw_wgmma_await<{len(running.dots)}>();")
@@ -88,11 +95,31 @@ class OverlappingConsumer(Consumer):
         needed = set(ir.inputs(node))
         if isinstance(node, ir.Dot) and (node in self.accumulators or self._continued(node)):
             needed.discard(node.addend)
-        self._land(max((count for count, each in enumerate(self.flights, 1) if each.dot in needed), default=0))
+        count = max((count for count, each in enumerate(self.flights, 1) if each.dot in needed), default=0)
+        if count:
+            self._read_ahead(self.flights[count - 1].dot, [each.dot for each in self.flights[count:]])
+        self._land(count)
+        self.reached.add(node)
         with self.into(self.code.place()):
             super().statement(node)
         if isinstance(node, ir.Value) and node in self.waves:
             self._add_in_waves(*self.waves[node])
+
+    def _read_ahead(self, dot: ir.Dot, later: list[ir.Dot]) -> None:
+        """The small loads that this dot's result meets, all at once. Beside wgmma each would wait long on its own."""
+        for ring, copy in self.copies.values():
+            load = copy.load
+            layout = restricted(self.schedule.products[dot].layout, load.axes)
+            is_few = 2 < 1 << len(self.registers(load.axes, layout)) <= _MOST_READ_AHEAD
+            is_unread = (
+                load in self.reached and self.reached.isdisjoint(self.users[load]) and not self.definitions[load].tiles
+            )
+            if not (copy.way is Way.CELLS and copy.is_read_in_place and dot in ring.block and is_few and is_unread):
+                continue
+            dependence = analysis.Dependence(self.program)
+            if (dependence.on([dot]) - dependence.on(later)).issuperset(self.users[load]):
+                repeats = {bit: 0 for bit in self.facts.repeats(load) if bit not in layout}
+                self.bind(load, layout, self.read(ring.tile(self, copy), load.memory.name, load.axes, layout, repeats))
 
     def is_read_where_used(self, load: ir.Node) -> bool:
         if not (isinstance(load, ir.Load) and analysis.is_copy(load)):

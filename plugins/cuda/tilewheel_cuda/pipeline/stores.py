@@ -16,6 +16,7 @@ from tilewheel_simt import (
     Values,
     counted,
     fused,
+    gather,
     log2,
     spread,
     stride_name,
@@ -48,6 +49,17 @@ class BulkStore:
     def buffer(self) -> SharedTile:
         return replace(self.piece, rows=self.piece.rows + self.pieces[:1])
 
+    @property
+    def warpgroup(self) -> Position:
+        return {bit: ("warpgroup", place) for place, bit in enumerate(self.layout[WARPGROUP_BITS:]) if bit}
+
+    def is_clipped(self, emitter: Values) -> bool:
+        return all(x in emitter.full or is_clipped(emitter.facts, self.node, x) for x in self.node.value.axes)
+
+    def send(self, emitter: Values, buffer: SharedTile, at: Position) -> None:
+        function = f"tw_{'add' if self.node.memory.mode.adds else 'store'}_box{len(self.node.indices)}"
+        emitter.line(f"{function}({buffer.pointer} + {buffer.offset(at)}, {self.boxes.arguments(emitter, at)});")
+
     def _guards(self, emitter: Values) -> list[str]:
         """Under which the engine's clipping is all the masking that is needed. It takes no negative coordinate."""
         node, facts, guards = self.node, emitter.facts, [self.boxes.map.flag]
@@ -59,12 +71,11 @@ class BulkStore:
         return guards
 
     def emit(self, emitter: Values, room: str) -> None:
-        node, layout, rank = self.node, self.layout, len(self.node.indices)
+        node, layout = self.node, self.layout
         tile, guards = fused(emitter, node.value, layout), self._guards(emitter)
         buffer = replace(self.buffer, pointer=emitter.shared_pointer("buffer", self.piece.dtype, room))
-        warpgroup = {bit: ("warpgroup", place) for place, bit in enumerate(layout[WARPGROUP_BITS:]) if bit}
         together, rounds = (self.pieces, ()) if len(self.pieces) == 1 else ((), self.pieces)
-        with emitter.each(rounds, warpgroup, "piece") as at:
+        with emitter.each(rounds, self.warpgroup, "piece") as at:
             emitter.line(f"if ({LEADER}) {'piece ? tw_await_stores<1>() : ' * bool(rounds)}tw_await_stores<0>();")
             meet_warpgroup(emitter)
             _write(emitter, buffer, tile, node.value.axes, layout, at)
@@ -73,8 +84,7 @@ class BulkStore:
             with emitter.when(guards):
                 with emitter.when([LEADER]):
                     for each in spread(at, together):
-                        arguments = f"{buffer.pointer} + {buffer.offset(each)}, {self.boxes.arguments(emitter, each)}"
-                        emitter.line(f"tw_{'add' if node.memory.mode.adds else 'store'}_box{rank}({arguments});")
+                        self.send(emitter, buffer, each)
                     emitter.line("tw_commit_stores();")
                 emitter.line("} else {")
                 self._drain(emitter, buffer, at, together)
@@ -117,6 +127,10 @@ def _write(
     base = {**thread_position(layout), **fixed}
     others = [bit for bit in emitter.schedule.bits(axes) if bit not in (*base, *columns)]
     is_transposed = layout[:5] == (*columns[1:], *shared.columns[:3]) and columns[0] in shared.rows
+    is_straight = layout[:5] == (*shared.columns[1:3], *shared.rows[:3]) and shared.columns[0] not in base
+    if is_straight and tile.dtype.bits == 32 and shared.columns[4:] and shared.columns[4] not in base:
+        _write_crosswise(emitter, shared, tile, [bit for bit in emitter.schedule.bits(axes) if bit not in base], base)
+        return
     if not (is_transposed and tile.dtype.bits == 16 and len(others) >= 2):
         emitter.write(shared, tile, axes, layout, fixed)
         return
@@ -126,20 +140,42 @@ def _write(
         emitter.line(f"tw_store_transposed({shared.pointer} + {shared.offset(row)}, {', '.join(words)});")
 
 
-def find_bulk_store(emitter: Values, node: ir.Store, around: tuple[ir.Region, ...]) -> BulkStore | None:
-    """Nothing orders the engine's writes, so this takes a sum in any order, or a store that is alone in its cells."""
+def _write_crosswise(emitter: Values, shared: SharedTile, tile: Tile, registers: list[Bit], base: Position) -> None:
+    """Two rows' pairs of 32-bit cells would meet in their banks, so odd rows write their two halves the other way."""
+    pair, half = shared.columns[0], shared.columns[4]
+    is_odd = gather([base[shared.rows[0]]])
+    with emitter.each([bit for bit in registers if bit not in (pair, half)], base, braced=True) as at:
+        for number, own in enumerate(spread(at, [half])):
+            for place, cell in enumerate(spread(own, [pair])):
+                emitter.assign(f"const {tile.dtype} cell{number}{place}", tile.at(cell))
+        for number in range(2):
+            emitter.line(f"const i32 half{number} = {is_odd} ^ {number};")
+            cells = [f"(half{number} ? cell1{place} : cell0{place})" for place in range(2)]
+            address = f"{shared.pointer} + {shared.offset({**at, half: (f'half{number}', 0)})}"
+            emitter.assign(
+                emitter.as_vector(tile.dtype, 2, Space.SHARED, address), emitter.dialect.vector(tile.dtype, cells)
+            )
+
+
+def find_bulk_store(
+    emitter: Values, node: ir.Store, around: tuple[ir.Region, ...], layout: Layout | None = None, column_bits: int = 0
+) -> BulkStore | None:
+    """Nothing orders the engine's writes, so this takes a sum in any order, or a store that is alone in its cells.
+
+    By default it keeps the layout to which its value is tied, and a piece has rows of 128 bytes.
+    """
     schedule, axes, dtype = emitter.schedule, ir.union_axes(node.indices), node.memory.dtype
     stores = [other for other in ir.nodes_of(emitter.program, ir.Store) if other.memory is node.memory]
     loops = [region.over for region in around if isinstance(region, ir.Loop)]
     is_once = len(stores) == 1 and all(isinstance(loop, ir.Tiles) and loop.axis in axes for loop in loops)
-    layout, axis = emitter.placement.fixed(node.value), schedule.case.contiguous_axis(node)
+    layout, axis = layout or emitter.placement.fixed(node.value), schedule.case.contiguous_axis(node)
     is_plain = all(isinstance(index, ir.Index) or not index.axes for index in node.indices)
     is_sum = node.memory.mode is ir.Mode.ACCUMULATE and dtype in (ir.f32, ir.i32, ir.u32)
     if not ((is_sum or (node.memory.mode is ir.Mode.OUT and is_once)) and is_plain and node.value.axes == axes):
         return None
     if not layout or None in layout or axis is None or dtype is ir.boolean or dtype.bits > 32:
         return None
-    columns = schedule.bits([axis])[: log2(128 // dtype.bytes)]
+    columns = schedule.bits([axis])[: column_bits or log2(128 // dtype.bytes)]
     rows = schedule.bits([other for other in axes if other is not axis])[:6]
     if dtype.bytes << len(columns) < 32 or set(layout[:WARPGROUP_BITS]) != set(layout).intersection(columns + rows):
         return None

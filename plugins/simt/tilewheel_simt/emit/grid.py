@@ -30,6 +30,8 @@ _BAND_ROWS = 2048
 _LONE_BLOCK, _BLOCKS_AHEAD = 512, 128
 """Blocks of so many threads are too few to cover each other's waits, so each fetches for one that starts later."""
 _STREAMS = 1024
+_FALLING_BAND = 128
+"""Instances, about as many as run at once."""
 _UNKNOWN_STEPS, _UNKNOWN_TILE = 256, 64
 
 
@@ -48,6 +50,8 @@ class Dealing:
     """Whether there may be fewer blocks than instances even where `Machine.most_blocks` promises otherwise."""
     in_pairs: bool = False
     """Whether a block that takes several takes them two at a time, from opposite ends of the last level."""
+    is_falling: bool = False
+    """Whether work shrinks along the last level. A band of the others then starts all its long instances first."""
     half: str = ""
     """For a block whose two halves take its instances in turn: the variable that is 0 in one and 1 in the other."""
 
@@ -256,8 +260,15 @@ class _Grid:
             height = self.declare("height", f"{counts[rows]} - {band} < {most} ? {counts[rows]} - {band} : {most}")
             steps[columns], row = self.take(f"({place} - {band} * {counts[columns]})", height)
             steps[rows] = f"({band} + {row})"
+        elif self.dealing.is_falling:
+            count, others = counts[self.free[-1]], self.product(self.free[:-1])
+            tall = self.declare("tall", f"({_FALLING_BAND - 1} + {count}) / {count}")
+            band = self.declare("band", f"{number} / ({tall} * {count}) * {tall}")
+            height = self.declare("height", f"{others} - {band} < {tall} ? {others} - {band} : {tall}")
+            steps[self.free[-1]], row = self.take(f"({number} - {band} * {count})", height)
+            number = f"({band} + {row})"
         steps |= self.split(number, [level for level in self.free if level not in steps])
-        uneven = uneven_levels(emitter.program)
+        uneven = [] if self.dealing.is_falling else uneven_levels(emitter.program)
         for level in self.free:
             step, exists = steps[level], ""
             # Later steps tend to be longer, so they start first.
