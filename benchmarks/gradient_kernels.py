@@ -1,8 +1,8 @@
 """Kernels with derived gradients beyond those of examples/training, and backward kernels that are written by hand."""
 
 from tilewheel import (
-    Accumulate, Dim, Exclusive, Out, bf16, dims, exp, f32, full, grid, i64, inf, kernel, log, maximum, one_of, rsqrt,
-    scratch, tanh, tiles, where, zeros,
+    Accumulate, Dim, Exclusive, Out, bf16, dims, exp, f32, full, grid, i32, i64, inf, kernel, log, maximum, one_of,
+    rsqrt, scratch, tanh, tiles, where, zeros,
 )  # fmt: skip
 
 T = one_of(bf16, f32)
@@ -26,13 +26,49 @@ def cross_entropy(logits: T[M, N], labels: i64[M], loss: Out[f32[M]]):
 
 
 @kernel(grad=True)
+def streamed_cross_entropy(x: T[M, K], weight: T[N, K], labels: i64[M], loss: Out[f32[M]]):
+    """A linear layer's loss that stores no logits, so that its backward works them out again."""
+    for m in grid(tiles(M)):
+        label = labels[m].to(i32)
+        peak, total, picked = full(f32.min, m), zeros(m), zeros(m)
+        for n in tiles(N):
+            logits = zeros(m, n)
+            for k in tiles(K):
+                logits += x[m, k] @ weight[n, k]
+            higher = maximum(peak, logits.max(n))
+            peak, total = higher, total * exp(peak - higher) + exp(logits - higher).sum(n)
+            picked += where(n == label, logits, 0).sum(n)
+        loss[m] = peak + log(total) - picked
+
+
+def gelu(y):
+    return 0.5 * y * (1 + tanh(0.7978845608028654 * (y + 0.044715 * y * y * y)))
+
+
+@kernel(grad=True)
+def gelu_mlp(x: T[M, K], up: T[N, K], bias: T[N], down: T[K, N], out: Out[T[M, K]]):
+    before, hidden = scratch(T[M, N]), scratch(T[M, N])
+    for m, n in grid(tiles(M), tiles(N)):
+        acc = zeros(m, n)
+        for k in tiles(K):
+            acc += x[m, k] @ up[n, k]
+        before[m, n] = acc + bias[n]
+    for m, n in grid(tiles(M), tiles(N)):
+        hidden[m, n] = gelu(before[m, n])
+    for m, k in grid(tiles(M), tiles(K)):
+        acc = zeros(m, k)
+        for n in tiles(N):
+            acc += hidden[m, n] @ down[k, n]
+        out[m, k] = acc
+
+
+@kernel(grad=True)
 def linear_gelu(x: T[M, K], weight: T[N, K], bias: T[N], out: Out[T[M, N]]):
     for m, n in grid(tiles(M), tiles(N)):
         acc = zeros(m, n)
         for k in tiles(K):
             acc += x[m, k] @ weight[n, k]
-        y = acc + bias[n]
-        out[m, n] = 0.5 * y * (1 + tanh(0.7978845608028654 * (y + 0.044715 * y * y * y)))
+        out[m, n] = gelu(acc + bias[n])
 
 
 @kernel(grad=True)

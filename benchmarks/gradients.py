@@ -157,15 +157,37 @@ class Rows:
         )
         return self.both_ways({OURS: lambda x: ours(x, labels).mean(), **peers}, self.random((rows, classes)))
 
-    def linear_cross_entropy(self) -> Contestants:
+    def linear_loss(self, ours: Callable[..., Any]) -> Contestants:
         rows, width, classes = self.pick((512, 576, 49152), (16384, 2048, 128256))
-        labels, ours = torch.randint(classes, (rows,), device=self.device), self.ours("linear_cross_entropy")
+        labels = torch.randint(classes, (rows,), device=self.device)
         peers = self.peers(
             lambda x, weight: functional.cross_entropy((x @ weight.T).float(), labels),
             lambda liger, x, weight: liger.liger_fused_linear_cross_entropy(x, weight, labels).float(),
         )
         given = self.random((rows, width), (classes, width), scale=width**-0.25)
-        return self.both_ways({OURS: lambda x, weight: ours(x, weight, labels).mean(), **peers}, given)
+        return self.both_ways({OURS: lambda x, weight: ours(x, weight, labels), **peers}, given)
+
+    def linear_cross_entropy(self) -> Contestants:
+        losses, summed = self.ours("linear_cross_entropy"), example().loss.summed
+        return self.linear_loss(lambda x, weight, labels: summed(losses, x, weight, labels, 1 / len(x)))
+
+    def streamed_cross_entropy(self) -> Contestants:
+        losses = self.ours("streamed_cross_entropy")
+        return self.linear_loss(lambda *given: losses(*given).mean())
+
+    def mlp(self) -> Contestants:
+        rows, width, depth = self.pick((512, 1536, 576), (16384, 8192, 2048))
+        peers = self.peers(lambda x, gate, up, down: (functional.silu(x @ gate.T) * (x @ up.T)) @ down.T)
+        given = self.random((rows, depth), (width, depth), (width, depth), (depth, width), scale=depth**-0.25)
+        return self.both_ways({OURS: self.ours("mlp"), **peers}, given)
+
+    def gelu_mlp(self) -> Contestants:
+        rows, width, depth = self.pick((512, 1536, 576), (16384, 8192, 2048))
+        peers = self.peers(
+            lambda x, up, bias, down: functional.gelu(functional.linear(x, up, bias), approximate="tanh") @ down.T
+        )
+        given = self.random((rows, depth), (width, depth), (width,), (depth, width), scale=depth**-0.25)
+        return self.both_ways({OURS: self.ours("gelu_mlp"), **peers}, given)
 
     def linear_gelu(self) -> Contestants:
         rows, width, depth = self.pick((512, 1536, 576), (16384, 8192, 2048))
@@ -176,7 +198,7 @@ class Rows:
 
 TARGETS: dict[str, float | None] = {
     **dict.fromkeys(("rms_norm_by_hand", "layer_norm_by_hand", "attention_by_hand", "attention"), 0.9),
-    **dict.fromkeys((*IN_THE_MEAN, "linear_cross_entropy", "linear_gelu")),
+    **dict.fromkeys((*IN_THE_MEAN, "linear_cross_entropy", "streamed_cross_entropy", "linear_gelu", "mlp", "gelu_mlp")),
 }
 
 

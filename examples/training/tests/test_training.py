@@ -19,7 +19,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 # One variant of each kernel for one instruction set is a twelfth of the build.
 ONLY_F32 = "".join(
     f'variants.{name} = [{{ T = "f32"{", D = 64" * (name in ("rope", "attention"))} }}]\n'
-    for name in ("rms_norm", "rope", "swiglu", "attention", "linear_cross_entropy", "adamw")
+    for name in ("rms_norm", "rope", "swiglu", "mlp", "attention", "linear_cross_entropy", "scaled", "adamw")
 )
 
 
@@ -48,19 +48,24 @@ def tiny(**settings):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | settings))
 
 
-@pytest.mark.parametrize("kind", ["plain", "padded", "checkpointed"])
-def test_the_loss_and_every_gradient(training, kind):
-    plain, tokens = tiny().train(), torch.randint(301, (2, 150))
+@pytest.mark.parametrize("kind", ["plain", "padded", "checkpointed", "in strips", "frozen", "biased"])
+def test_the_loss_and_every_gradient(training, kind, monkeypatch):
+    plain, tokens = tiny(mlp_bias=kind == "biased").train(), torch.randint(301, (2, 150))
     batch = {"input_ids": tokens, "labels": tokens.where(tokens > 30, -100), "use_cache": False}
     if kind == "padded":
         batch["attention_mask"] = torch.arange(150) < torch.tensor([[150], [99]])
     if kind == "checkpointed":
         plain.gradient_checkpointing_enable()
+    if kind in ("in strips", "frozen"):
+        monkeypatch.setattr(training.loss, "STRIP_BYTES", 1)
+    for name, weight in plain.named_parameters():
+        weight.requires_grad_(kind != "frozen" or "up_proj" in name)
     models = training.patch(copy.deepcopy(plain)), plain
     results = [model(**batch) for model in models]
     assert results[0].logits is None
     torch.testing.assert_close(*(each.loss for each in results))
-    found = (torch.autograd.grad(each.loss, list(m.parameters())) for each, m in zip(results, models, strict=True))
+    weights = ([each for each in model.parameters() if each.requires_grad] for model in models)
+    found = (torch.autograd.grad(each.loss / 3, own) for each, own in zip(results, weights, strict=True))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
 
 

@@ -2,8 +2,8 @@
 
 # pyright: reportInvalidTypeForm=false
 from tilewheel import (
-    Batch, Dim, InOut, Out, bf16, dims, exp, f32, full, grid, i32, i64, indices, inf, kernel, log, maximum, one_of,
-    rsqrt, sigmoid, sqrt, tiles, where, zeros,
+    Batch, Dim, InOut, Out, bf16, dims, exp, f32, full, grid, i64, indices, inf, kernel, log, maximum, one_of, padded,
+    rsqrt, scratch, sigmoid, sqrt, tiles, where, zeros,
 )  # fmt: skip
 
 T = one_of(bf16, f32)
@@ -29,16 +29,20 @@ def rope(x: T[B, S, H, D], cos: T[B, S, D // 2], sin: T[B, S, D // 2], out: Out[
         out[b, s, h, i + D // 2] = second * cos[b, s, i] + first * sin[b, s, i]
 
 
+def gated(gate, up):
+    return gate * sigmoid(gate) * up
+
+
 @kernel(grad=True)
 def swiglu(gate: T[Rows], up: T[Rows], out: Out[T[Rows]]):
     for n in grid(tiles(Rows)):
-        out[n] = gate[n] * sigmoid(gate[n]) * up[n]
+        out[n] = gated(gate[n], up[n])
 
 
-def product(x, weight, m, v):
+def product(x, weight, m, v, depth=N):
     acc = zeros(m, v)
-    for n in tiles(N):
-        acc += x[m, n] @ weight[v, n]
+    for k in tiles(depth):
+        acc += x[m, k] @ weight[v, k]
     return acc
 
 
@@ -48,11 +52,21 @@ def linear(x: f32[Rows, N], weight: f32[V, N], out: Out[f32[Rows, V]]):
         out[m, v] = product(x, weight, m, v)
 
 
-def softmax_step(scores, n, peak, total):
-    """Gives the new maximum and sum, this tile's weights, and the factor by which earlier ones fade."""
-    higher = maximum(peak, scores.max(n))
-    weights, fade = exp(scores - higher), exp(peak - higher)
-    return higher, total * fade + weights.sum(n), weights, fade
+@kernel(grad=True)
+def mlp(x: T[Rows, N], gate: T[V, N], up: T[V, N], down: T[N, V], out: Out[T[Rows, N]]):
+    """The backward keeps `gates` and `ups`, which dots fill, and works out `hidden` again."""
+    gates, ups, hidden = scratch(T[Rows, V]), scratch(T[Rows, V]), scratch(T[Rows, V])
+    for m, v in grid(tiles(Rows), tiles(V)):
+        first, second = zeros(m, v), zeros(m, v)
+        for n in tiles(N):
+            rows = x[m, n]
+            first += rows @ gate[v, n]
+            second += rows @ up[v, n]
+        gates[m, v], ups[m, v] = first, second
+    for m, v in grid(tiles(Rows), tiles(V)):
+        hidden[m, v] = gated(gates[m, v], ups[m, v])
+    for m, n in grid(tiles(Rows), tiles(N)):
+        out[m, n] = product(hidden, down, m, n, V)
 
 
 @kernel(grad=True)
@@ -64,23 +78,29 @@ def attention(q: T[B, S, H, D], k: T[B, S, G, D], v: T[B, S, G, D], out: Out[T[B
         peak, total, acc = full(f32.min, m), zeros(m), zeros(m, D)
         for n in tiles(m.stop):
             scores = where(n <= m, query @ k[b, n, g, :] * D**-0.5, -inf)
-            peak, total, weights, fade = softmax_step(scores, n, peak, total)
-            acc = acc * fade + weights.to(T) @ v[b, n, g, :]
+            higher = maximum(peak, scores.max(n))
+            weights, fade = exp(scores - higher), exp(peak - higher)
+            peak, total, acc = higher, total * fade + weights.sum(n), acc * fade + weights.to(T) @ v[b, n, g, :]
         out[b, m, h, :] = acc / total
 
 
 @kernel(grad=True)
 def linear_cross_entropy(x: T[Rows, N], weight: T[V, N], labels: i64[Rows], loss: Out[f32[Rows]]):
     """The loss of each row's logits `x @ weight.T`, or 0 where its label is negative."""
+    logits = scratch(T[Rows, V])
+    for m, v in grid(tiles(Rows), tiles(V)):
+        logits[m, v] = product(x, weight, m, v)
     for m in grid(tiles(Rows)):
         assert (labels[m] < V).all(), "a label is past the vocabulary"
-        label = labels[m].to(i32)
-        peak, total, picked = full(f32.min, m), zeros(m), zeros(m)
-        for v in tiles(V):
-            logits = product(x, weight, m, v)
-            peak, total, _, _ = softmax_step(logits, v, peak, total)
-            picked += where(v == label, logits, 0).sum(v)
-        loss[m] = where(label >= 0, peak + log(total) - picked, 0)
+        row, label = logits[m, :], labels[m]
+        peak, picked = row.max(V), padded(logits)[m, label]
+        loss[m] = where(label >= 0, peak + log(exp(row - peak).sum(V)) - picked, 0)
+
+
+@kernel
+def scaled(x: T[Rows], by: f32[()], out: Out[T[Rows]]):
+    for n in grid(tiles(Rows)):
+        out[n] = x[n] * by[()]
 
 
 @kernel

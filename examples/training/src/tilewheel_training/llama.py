@@ -7,11 +7,11 @@ from typing import Any
 
 import tilewheel_torch
 import torch
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaForCausalLM, LlamaMLP, LlamaRMSNorm
 
 from tilewheel_training import kernels
+from tilewheel_training.loss import summed
 
 _HEADS = (64, 128)
 
@@ -52,22 +52,37 @@ def _linear(self: Any, x: torch.Tensor) -> Any:
 
 
 def _mlp(self: Any, x: torch.Tensor) -> Any:
-    def down(gate: torch.Tensor, up: torch.Tensor) -> Any:
-        return self.down_proj(kernels.swiglu(gate, up))
+    layers = self.gate_proj, self.up_proj, self.down_proj
+    if all(map(_is_plain, layers)):
+        return kernels.mlp(x, *(each.weight for each in layers))
+    return self.down_proj(kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
 
-    gate, up = self.gate_proj(x), self.up_proj(x)
-    # On a GPU the backward pass works out swiglu again, which spares a seventh of the memory.
-    return down(gate, up) if x.is_cpu else checkpoint(down, gate, up, use_reentrant=False)
+
+def _is_plain(layer: Any) -> bool:
+    """False if it has a bias, an adapter or a hook, which its weight alone does not stand for."""
+    return (
+        type(layer) is torch.nn.Linear and layer.bias is None and not (layer._forward_hooks or layer._forward_pre_hooks)
+    )
 
 
 def _attention(self: Any, hidden_states: torch.Tensor, position_embeddings: Any, **others: Any) -> Any:
     is_plain = all(others.get(name) is None for name in ("attention_mask", "cache", "past_key_values"))
     if not is_plain or (self.training and self.attention_dropout) or self.config._attn_implementation != "sdpa":
         return LlamaAttention.forward(self, hidden_states, position_embeddings, **others)
-    projections = self.q_proj, self.k_proj, self.v_proj
-    q, k, v = (each(hidden_states).unflatten(-1, (-1, self.head_dim)) for each in projections)
+    projected = _projected(hidden_states, self.q_proj, self.k_proj, self.v_proj)
+    q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in projected)
     cos, sin = (each[..., : self.head_dim // 2].expand(len(q), -1, -1) for each in position_embeddings)
-    return self.o_proj(kernels.attention(kernels.rope(q, cos, sin), kernels.rope(k, cos, sin), v).flatten(2)), None
+    # The backward keeps `v`, and as a view it would keep the other two as well.
+    out = kernels.attention(kernels.rope(q, cos, sin), kernels.rope(k, cos, sin), v.contiguous())
+    return self.o_proj(out.flatten(2)), None
+
+
+def _projected(x: torch.Tensor, *layers: Any) -> Any:
+    """On a GPU as one product, which fills it better and leaves no gradients to add up."""
+    if x.is_cpu or not all(map(_is_plain, layers)):
+        return [each(x) for each in layers]
+    joined = torch.nn.functional.linear(x, torch.cat([each.weight for each in layers]))
+    return torch.split(joined, [each.out_features for each in layers], -1)
 
 
 def _causal_lm(self: Any, input_ids: Any = None, attention_mask: Any = None, *args: Any, **others: Any) -> Any:
@@ -77,6 +92,6 @@ def _causal_lm(self: Any, input_ids: Any = None, attention_mask: Any = None, *ar
     targets = others.pop("shift_labels", None)
     targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=-100) if targets is None else targets
     outputs = self.model(input_ids, attention_mask, *args, **others | {"use_cache": False})
-    losses = kernels.linear_cross_entropy(outputs.last_hidden_state, self.lm_head.weight, targets)
-    loss = losses.sum() / ((targets >= 0).sum() if count is None else count)
+    scale = 1 / ((targets >= 0).sum() if count is None else count)
+    loss = summed(kernels.linear_cross_entropy, outputs.last_hidden_state, self.lm_head.weight, targets, scale)
     return CausalLMOutputWithPast(loss=loss, hidden_states=outputs.hidden_states)
