@@ -32,7 +32,7 @@ from tilewheel.passes.merge_axes import MergedAxes, merge_last_axes
 from tilewheel.passes.powers import refine_powers
 from tilewheel.passes.privatise import privatise_scatter
 from tilewheel.passes.runner import observing, run_passes
-from tilewheel.passes.scalarize import as_range, unroll_axis
+from tilewheel.passes.scalarize import as_range, unroll_axis, unroll_components
 from tilewheel.passes.simplify import hoist_uniform, remove_dead_code, simplify
 from tilewheel.passes.sink import sink_adds
 from tilewheel.passes.stream import longest_held, stream_axes, tile_shapes, unbounded_axes
@@ -95,6 +95,7 @@ __all__ = [
     "total_as_take",
     "unbounded_axes",
     "unroll_axis",
+    "unroll_components",
     "unroll_short_loops",
     "vectorize_loops",
     "widen_range",

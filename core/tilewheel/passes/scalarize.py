@@ -25,6 +25,14 @@ def unroll_axis(program: ir.Program, axis: Axis) -> ir.Program | None:
     return simplify(replace(program, grid=grid))
 
 
+def unroll_components(program: ir.Program) -> ir.Program:
+    """Writes out the few coordinates over which pairs of points are summed, so that no lanes are spent on them."""
+    pairs = (node for node in ir.nodes_of(program, Reduce) if len(node.axes) > 1)
+    for axis in dict.fromkeys(axis for node in pairs for axis in node.over if axis.extent and axis.size in (2, 3)):
+        program = unroll_axis(program, axis) or program
+    return program
+
+
 def as_range(new: ir.Builder, loop: Loop) -> Loop | None:
     """A loop over open tiles as the `range` that it is when they have one element."""
     level = loop.over

@@ -148,14 +148,9 @@ def cut_segments(
     longest = host.map("maximum", call("minimum", patience, total // workers), least)
     part = call("maximum", total // (2 * workers), least)
     is_worthwhile = (total * width >= CELLS_WORTH_A_LAUNCH) & (count * 4 <= _MOST_SCRATCH_BYTES // 4 * 3)
-    is_scalar = len(chain.program.grid.levels) == 1 and not any(x.axes for loop in chain.work for x in ir.results(loop))
     is_small: Term = False
-    if (
-        is_scalar
-        and all(isinstance(x, ir.Tiles) for loop in chain.work for x in ir.levels(loop))
-        and not capacity.is_eager
-    ):
-        is_small = is_worthwhile & (total * width <= _CELLS_OF_A_ROUND) & (count <= workers)
+    if all(isinstance(x, ir.Tiles) for loop in chain.work for x in ir.levels(loop)) and not capacity.is_eager:
+        is_small = (total >= _LANES) & (total * width <= _CELLS_OF_A_ROUND) & (count <= workers)
         is_worthwhile &= ~host.value(is_small)
     if capacity.is_eager:
         longest, part, is_worthwhile = model.number(2), call("maximum", total // 5, 2), count > 0

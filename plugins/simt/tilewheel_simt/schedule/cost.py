@@ -57,7 +57,7 @@ class Rates:
     few: float = 0.0047
     """The share of the instances in a second call by which a schedule is judged, since extents are not known."""
     weight_of_few: float = 0.18
-    launch: float = 6000.0
+    launch: float = 2500.0
     """What that call takes anyway, beside which its own time may not matter."""
 
 

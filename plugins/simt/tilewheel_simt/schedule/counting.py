@@ -20,7 +20,7 @@ from tilewheel_simt.variants.levels import MOST_RUNS
 _LINE, _SECTOR, _NEAR_BYTES = 128, 32, 1 << 17
 """In bytes. An operand of up to `_NEAR_BYTES` stays in the first cache."""
 _UNROLLED_INSTRUCTIONS, _MOST_UNROLLED = 256, 16
-_SAMPLES = 24
+_SAMPLES, _SEARCH_BITS = 24, 2
 
 
 class Counter:
@@ -86,7 +86,9 @@ class Counter:
             axes, shifts = neighbours
             held = tuple(_consecutive(schedule.bits([axis] if axis else []), layout) for axis in axes)
             count *= _distinct_share(shifts, held, width)
-        runs, run = _runs(lanes, size * width, _SECTOR if is_write else _LINE)
+        # The lanes of a search start from the same cells, and mostly find them in the first cache.
+        is_search = math.inf in lanes and not is_write and any(isinstance(level, ir.While) for level in access.nest)
+        runs, run = _runs(lanes[: _SEARCH_BITS if is_search else None], size * width, _SECTOR if is_write else _LINE)
         touched = {"written_runs" if is_write else "lines": count * runs * max(run / _LINE, 1)}
         self._add(
             access.nest, accesses=count * (1 if schedule.case.is_aligned or schedule.case.is_dense else 2), **touched
@@ -102,7 +104,8 @@ class Counter:
         parents = [level.parent for level in access.nest if isinstance(level, ir.Tiles)]
         cells = size * _reach(access, {x: self.lengths.of[x] for x in along if x not in parents})
         if math.inf in along.values() and not is_write:
-            cells = min(cells, _NEAR_BYTES * 2)  # Nothing tells how large a table is that loaded indices pick from.
+            # Nothing tells how large a table is that loaded indices pick from.
+            cells = min(cells, _NEAR_BYTES * (1 if is_search else 2))
         # Subgroups drift apart, so memory sees only the runs of one.
         own = [stride for bit, stride in strides.items() if bit not in layout[LANE_BITS:]]
         return (

@@ -84,6 +84,7 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
     """For a prepared program without dots: the search for each of its kernels, and what that found."""
     yield from _privatised(program, machine)
     yield from _flattened(program, machine)
+    program = passes.run_passes(program, [passes.unroll_components])
     vectors = Sizer(looped := streamed(program, Case(True)), machine, limited(Case(True), looped)).vectors
     is_small = len(list(ir.walk(program))) <= _MOST_NODES
     for ladder in ladders(program, machine, has_vectors=max(vectors.values(), default=1) > 1):

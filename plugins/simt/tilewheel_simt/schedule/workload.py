@@ -28,7 +28,7 @@ Neighbours = tuple[tuple[Axis | None, ...], frozenset[tuple[int, ...]]]
 
 _TYPICAL_CELLS, _TYPICAL_TERMS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 1 << 29, 16, 1024
 SHORT_LOOP = 40
-_SHORT, _SEGMENT, _PARTS, _TILE = 12, 16, 96, 64
+_SHORT, _SEGMENT, _PARTS, _TILE = 12, 32, 96, 64
 """Typical lengths: of a short extent, a segment, a split's parts, and the tiles by which a pass counts instances."""
 _INSTRUCTIONS = {"broadcast": 0, "bitcast": 0, "div": 9, "sqrt": 9, "rsqrt": 3, "exp": 8, "exp2": 3, "pow": 70}
 _INSTRUCTIONS |= dict.fromkeys(("log", "log2", "log1p", "expm1", "tanh", "erf", "sin", "cos", "floordiv", "mod"), 22)
@@ -324,6 +324,7 @@ class Workload:
         unknown, doubts = [source for source in self._sources if source not in known], dict[Axis, tuple[float, float]]()
         loops = [x for x in unknown if x in self._levels and self._levels[x] not in self.program.grid.levels]
         rows = ir.union_axes(access.node.indices[-1] for access in self.accesses if len(access.node.indices) > 1)
+        filtered = {axis for access in self.accesses for _, axis in self.windows(access)}.intersection(rows)
         # Any other may be a batch, which is often of one.
         shifted = ir.union_axes(x for access in self.accesses for x in access.node.indices if isinstance(x, ir.Map))
         is_long = len(unknown) == 1 and math.prod(known.values()) <= _FAR
@@ -335,7 +336,17 @@ class Workload:
                 # A loop that the host can find short has a kernel of its own.
                 is_alone = {ir.bounds(self._levels[x]) for x in loops} == {ir.bounds(level)} and not is_grid
                 is_split = is_alone and self._facts.host.keys() >= set(ir.bounds(level))
-                least = SHORT_LOOP if is_split else _SEGMENT if axis in rows else 2 if axis in shifted else 0.5
+                least = (
+                    SHORT_LOOP
+                    if is_split
+                    else _FAR / 4
+                    if axis in filtered
+                    else _SHORT
+                    if axis in rows
+                    else 2
+                    if axis in shifted
+                    else 0.5
+                )
                 doubts |= {} if is_long else {axis: (least, 16.0 * _FAR)}
             elif ir.constant(level.stop) is None and not (is_grid and self.program.grid.typical):
                 doubts[axis] = known[axis] / 4, known[axis] * 2

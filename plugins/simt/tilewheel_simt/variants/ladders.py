@@ -36,11 +36,14 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
     row = max(unbounded, key=lambda axis: (axis in held, uses[axis]), default=None)
     # A row that is not contiguous, or whose tiles can be instances, is held only where the model says so.
     is_row = row is not None and (row in held or bool(uses[row] and passes.lift_loop(looped) is looped))
+    is_summed = any(x.memory.mode.adds and row in ir.union_axes(x.indices) for x in ir.nodes_of(program, ir.Store))
     for base in [Case(True, limits)] * has_vectors + [Case(False, limits, is_dense=True)]:
         if row is None:
             yield _by_tiling(program, base, uses)
             continue
         classes = machine.row_classes if base.is_aligned or not has_vectors else machine.unaligned_row_classes
+        # A sum across rows stays in registers only if the row does.
+        classes += tuple(n for n in machine.row_classes if n > max(classes, default=0)) * (is_summed and is_row)
         rungs = _by_row(
             base,
             row,
@@ -75,10 +78,15 @@ def _transposed(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Lad
     host, rows = host_expressions(program), {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles)}
     firsts = [axis for node in loads for axis in node.indices[-2].axes if axis in rows and axis.size is None]
     is_reread = any(len(x.indices) > 1 for x in ir.nodes_of(program, ir.Store)) and reduces
-    if loads and all(index.axes for node in loads for index in node.indices[-2:]) and firsts and not is_reread:
+    # A copy serves a stencil, a gather or a scatter better.
+    is_plain = all(analysis.classify(node).kind is analysis.AccessKind.TENSOR for node in loads)
+    is_plain &= max(Counter(node.memory for node in loads).values(), default=0) <= 2 and not analysis.scatters(program)
+    if is_plain and all(index.axes for node in loads for index in node.indices[-2:]) and firsts and not is_reread:
         level = rows[firsts[0]]
         if host.keys() >= set(ir.bounds(level)):
-            are_many = f"{_MANY_ROWS} <= steps({host[level.start]}, {host[level.stop]}, 1)"
+            are_many = (
+                f"{_MANY_ROWS // (len(loads[0].indices) - 1)} <= steps({host[level.start]}, {host[level.stop]}, 1)"
+            )
             turned = frozenset(node.memory for node in loads)
             # Of three or more extents, these two are the likely ones to be long.
             lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
@@ -111,9 +119,7 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
     across = [x for x in across if not is_loop and x in levels and levels[x] not in program.grid.levels][-1:]
     host = host_expressions(program)
     across = [x for x in across if host.keys() >= set(ir.bounds(levels[x]))]
-    # Three extents that meet two at a time, as a product's do, are each much shorter than a row.
-    shapes = [ir.union_axes(node.indices) for node in main_accesses(program)]
-    usual = _SIDE if len(set().union(*shapes)) > max(2, *map(len, shapes)) else _LONG_ROW
+    usual = _SIDE if _is_outer_product(program) else _LONG_ROW
     long = dict.fromkeys(across, usual)
     rungs = [
         replace(base, conditions=(f"{total} <= {n}{segments}",), lengths={axis: _typical(n), **long}, is_optional=True)
@@ -127,6 +133,12 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
         )
         rungs.append(replace(base, conditions=(is_short,), lengths=lengths, is_optional=True))
     return [replace(base, lengths={axis: _VERY_LONG_ROW if is_loop else usual * 3 // 2, **long}), *rungs]
+
+
+def _is_outer_product(program: ir.Program) -> bool:
+    """Whether three axes meet two at a time. Each is then much shorter than a row."""
+    shapes = [ir.union_axes(node.indices) for node in main_accesses(program)]
+    return len(set().union(*shapes)) > max([2, *map(len, shapes)])
 
 
 def _typical(most: int) -> int:
