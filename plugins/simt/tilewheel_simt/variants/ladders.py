@@ -119,6 +119,14 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
     across = [x for x in across if not is_loop and x in levels and levels[x] not in program.grid.levels][-1:]
     host = host_expressions(program)
     across = [x for x in across if host.keys() >= set(ir.bounds(levels[x]))]
+    if (
+        not is_loop
+        and not across
+        and len(program.grid.levels) == 1
+        and all(len(x.indices) == 1 for x in main_accesses(program))
+    ):
+        # Its instances are all that there is to share out, so they are taken to be many.
+        return [base]
     usual = _SIDE if _is_outer_product(program) else _LONG_ROW
     long = dict.fromkeys(across, usual)
     rungs = [
