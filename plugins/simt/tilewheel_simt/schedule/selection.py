@@ -10,7 +10,7 @@ from tilewheel.ir import Axis
 
 from tilewheel_simt.dialect.spelling import Space
 from tilewheel_simt.machine import Machine
-from tilewheel_simt.schedule.cost import cycles, times
+from tilewheel_simt.schedule.cost import cycles, score, times
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.search import Point, Search
 from tilewheel_simt.schedule.sizing import Sizer
@@ -126,8 +126,10 @@ def _streamed_if_quicker(program: ir.Program, search: Search, point: Point) -> t
         return search, point
     other = Search(looped, search.sizer.machine, looping)
     best = other.best_point()
-    is_quicker = _WORTH_A_KERNEL * _cycles(other, best, lengths) < _cycles(search, point, lengths)
-    return (other, best) if is_quicker else (search, point)
+    own, held = (
+        score(x.counter(at, x.workload.lengths(lengths)).counts()) for x, at in ((other, best), (search, point))
+    )
+    return (other, best) if _WORTH_A_KERNEL * own < held else (search, point)
 
 
 def _for_short_loops(search: Search, point: Point) -> Iterator[tuple[Search, Point]]:

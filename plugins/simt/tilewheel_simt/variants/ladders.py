@@ -13,7 +13,7 @@ from tilewheel_simt.machine import Machine
 from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, main_accesses
 from tilewheel_simt.variants.host import host_expressions
 
-_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (16, 32, 64, 128, 512), (4, 16, 64), (4, 16, 32, 256, 2048)
+_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (16, 32, 64, 128, 512), (4, 16, 32, 64), (4, 16, 32, 256, 2048)
 _SHORT_LOOP = 64
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
@@ -127,7 +127,8 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
     ):
         # Its instances are all that there is to share out, so they are taken to be many.
         return [base]
-    usual = _SIDE if _is_outer_product(program) else _LONG_ROW
+    has_segments = any(not host.keys() >= set(ir.bounds(x)) for x in levels.values()) and not program.grid.typical
+    usual = _SIDE if has_segments or _is_outer_product(program) else _LONG_ROW
     long = dict.fromkeys(across, usual)
     rungs = [
         replace(base, conditions=(f"{total} <= {n}{segments}",), lengths={axis: _typical(n), **long}, is_optional=True)
