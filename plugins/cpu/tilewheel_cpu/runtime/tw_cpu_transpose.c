@@ -200,12 +200,12 @@ bool MOVE_BLOCK(tw_cpu_block* block, i64 column) {
   if (!block->columns && block->count < block->width) __builtin_memset(block->cells, 0, BLOCK_COLUMNS * between_columns);
   block->first = column & -BLOCK_COLUMNS, block->columns = minimum_i64(BLOCK_COLUMNS, block->extent - block->first);
   // Memory serves a few long runs faster than a piece of every row. So if rows are short, the steps fetch the next strip.
-  const bool is_short = block->count * block->extent * bytes <= 32 << 10;
+  const bool is_short = block->count * block->extent * bytes <= 128 << 10;
   block->next_strip = is_short ? block->rows + block->count * block->pitch + block->first * between_columns : block->cells;
   const char* const rows = block->rows + block->first * bytes;
+  if (block->is_read) TRANSPOSE_EVENLY(block->cells, block->width, rows, block->pitch, block->count, block->columns, bytes, false);
   for (i64 row = 0; !is_short && row < block->count; ++row)
     for (i64 at = 0; at < BLOCK_COLUMNS * bytes; at += CACHE_LINE) PREFETCH(rows, row * block->pitch + BLOCK_COLUMNS * bytes + at);
-  if (block->is_read) TRANSPOSE_EVENLY(block->cells, block->width, rows, block->pitch, block->count, block->columns, bytes, false);
   return true;
 }
 
