@@ -80,12 +80,14 @@ class Room:
         parts: Value,
         has_parts_first: bool,
         dims: Collection[Value] = (),
+        ends_narrow: bool = False,
     ) -> Room:
         cells: list[Along] = [each for each in levels if isinstance(each, ir.Range) or each.axis in value.axes]
         cells += [axis for axis in value.axes if axis.extent is not None]
         extents = [extent_along(host, each, dims) for each in cells]
         extents.insert(0 if has_parts_first else len(extents), parts)
         scratch = scratch_like(f"{value.name or 'partial'}_parts", value.dtype, extents, value.location)
+        scratch = replace(scratch, ends_narrow=ends_narrow)
         host.emit(ir.Allocate(scratch, location=value.location))
         return Room(scratch, cells, has_parts_first)
 

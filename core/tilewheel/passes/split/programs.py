@@ -117,11 +117,12 @@ class _Writer:
         self.keep(loop, ir.results(fresh))
 
     def keep(self, unit: Node, values: Sequence[Value]) -> None:
-        levels = self.program.grid.levels
+        levels, dims = self.program.grid.levels, self.program.dims
+        ends_narrow = self.cut.has_products and all(analysis.ends_narrow(self.program, x) for x in ir.results(unit))
         for value in values:
             # The parts lie side by side, unless the result's own cells do.
             is_dense = any(axis in self.cut.dense or axis.extent for axis in value.axes)
-            room = partials.Room.allocate(self.host, value, levels, self.cut.count, is_dense, self.program.dims)
+            room = partials.Room.allocate(self.host, value, levels, self.cut.count, is_dense, dims, ends_narrow)
             room.save(self.new, levels, self.part, value)
             self.rooms.setdefault(unit, []).append(room)
 
