@@ -96,16 +96,10 @@ class TilingSet:
 
 
 def _for_side(program: ir.Program, load: ir.Load, transposed: tuple[Tiling, ...]) -> tuple[Tiling, ...]:
-    """A first side comes transposed in a weight's gradient, which has many rows, and no bias, scale or conversion.
-
-    Where a layer's input does, the launcher copies it.
-    """
+    """Where the first side is transposed, as in a weight's gradient, the rows are many."""
     (dot,) = ir.nodes_of(program, ir.Dot)
-    if load is not analysis.without_exact_casts(dot.left):
-        return transposed
-    columns = set(dot.right.axes) - {dot.over}
-    is_layer = any(set(other.axes) == columns for other in ir.nodes_of(program, ir.Load))
-    return () if is_layer or not is_direct(program) else tuple(x for x in transposed if not x.by_warps)
+    is_first = load is analysis.without_exact_casts(dot.left)
+    return tuple(tiling for tiling in transposed if not (is_first and tiling.by_warps))
 
 
 def is_direct(program: ir.Program) -> bool:
