@@ -305,8 +305,8 @@ def test_parts_set_their_high_halves_aside_only_for_a_wide_result(name, is_wide)
     assert "_parts" in parts.source and ("u32 high_" in parts.source) == is_wide
 
 
-@pytest.mark.parametrize(("name", "operands"), [("matmul", "01"), ("linear_gelu", "1"), ("linear_int8", "")])
-def test_a_layers_input_gets_no_transposed_kernels(examples, name, operands):
+@pytest.mark.parametrize(("name", "operands"), [("matmul", "01"), ("linear_gelu", "01"), ("linear_int8", "0")])
+def test_each_float_side_has_kernels_that_take_it_transposed(examples, name, operands):
     tables = tw.printed_kernels(examples[name], "cuda:sm_90a", ONE_TILING, T=tw.bf16)[-1].source
     assert set(re.findall(r"mappable\((\d)\)\s+&& aligned\(\1, 0, 16\)", tables)) == set(operands)
 
