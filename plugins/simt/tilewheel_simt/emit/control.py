@@ -139,7 +139,9 @@ def loop(emitter: Values, node: ir.Loop) -> None:
         if isinstance(level, ir.Tiles) and emitter.schedule.case.is_long(level.axis):
             emitter.last_pass.update(last_pass(emitter, node))
             level = aligned_tiles(emitter, node, level)
-        head = steps(emitter, level, ahead=None if emitter.schedule.products else node, sums=carries.long_sums)
+        # Long aligned rows have enough loads under way as it is.
+        is_fed = emitter.schedule.products or (emitter.schedule.case.is_aligned and emitter.schedule.case.long_axis)
+        head = steps(emitter, level, ahead=None if is_fed else node, sums=carries.long_sums)
     with repeated(emitter, node.body), head:
         for _ in versions(emitter, node):
             carries.enter()

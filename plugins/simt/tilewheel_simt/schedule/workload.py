@@ -331,6 +331,9 @@ class Workload:
         for axis, level in self._levels.items():
             if not (isinstance(axis, Axis) and isinstance(level, ir.Tiles)) or level.parent or axis.size:
                 continue
+            # A layer's extents, and long aligned rows, tend to be round numbers.
+            if (case := self._schedule.case).single or (case.is_aligned and case.is_long(axis)):
+                continue
             is_grid = level in self.program.grid.levels
             if axis in unknown:
                 # A loop that the host can find short has a kernel of its own.
