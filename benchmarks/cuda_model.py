@@ -93,7 +93,7 @@ class Row:
     def lengths(self) -> Any:
         """The true ones, where the host knows them."""
         workload, host = self.chosen[0].workload, host_expressions(self.chosen[0].workload.program)
-        typical = workload.lengths(self.chosen[0].sizer.case.lengths).of
+        typical = self.chosen[0].guesser.lengths(self.chosen[0].sizer.case.lengths).of
         known: dict[Any, float] = {
             axis: self.evaluate(host[axis.extent]) for axis in self.chosen[0].sizer.used if axis.extent
         }
@@ -102,7 +102,7 @@ class Row:
                 is_known = level.start in host and level.stop in host
                 own = self.evaluate(f"{host[level.stop]} - {host[level.start]}") if is_known else None
                 known[ir.level_variable(level)] = abs(own or typical[ir.level_variable(level)])
-        return workload.measured(known)
+        return self.chosen[0].guesser.measured(known)
 
     def points(self) -> list[Point]:
         """The model's choice, its neighbours, and a draw from those that it does not rule out."""

@@ -13,8 +13,9 @@ from tilewheel import analysis, ir
 
 from tilewheel_simt.layout.bits import LANE_BITS, Bit, Layout, log2, restricted
 from tilewheel_simt.schedule.cost import Counts
+from tilewheel_simt.schedule.lengths import Lengths, steps_of
 from tilewheel_simt.schedule.tiling import Schedule
-from tilewheel_simt.schedule.workload import Access, Lengths, Nest, Spread, Workload, steps_of
+from tilewheel_simt.schedule.workload import Access, Nest, Spread, Workload
 from tilewheel_simt.variants.levels import MOST_RUNS
 
 _LINE, _SECTOR, _NEAR_BYTES = 128, 32, 1 << 17

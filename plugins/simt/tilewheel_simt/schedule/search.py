@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tilewheel import ir
 
 from tilewheel_simt.layout.bits import log2
 from tilewheel_simt.machine import Blocking, Machine
-from tilewheel_simt.schedule.cost import cycles, score
+from tilewheel_simt.schedule.cost import Counts, cycles, score
 from tilewheel_simt.schedule.counting import Counter
+from tilewheel_simt.schedule.lengths import Guesser, Lengths
 from tilewheel_simt.schedule.sizing import Sizer
 from tilewheel_simt.schedule.tiling import Schedule
-from tilewheel_simt.schedule.workload import Lengths, Workload
+from tilewheel_simt.schedule.workload import Workload
 from tilewheel_simt.variants.cases import Case
 
 Point = tuple[int, ...]
@@ -39,8 +40,9 @@ class Search:
     def __init__(self, program: ir.Program, machine: Machine, case: Case, shares_subgroups: bool = True) -> None:
         self.sizer = sizer = Sizer(program, machine, case)
         self.workload = Workload(sizer.roomy())
-        short = self.workload.short_lengths(case.lengths) if case.has_short_loops else None
-        self.lengths = short or self.workload.lengths(case.lengths)
+        self.guesser = Guesser(self.workload, case)
+        short = self.guesser.short_lengths(case.lengths) if case.has_short_loops else None
+        self.lengths = short or self.guesser.lengths(case.lengths)
         is_block = any(
             (program.shared, ir.thread_counts(program), ir.exclusive_operands(program), ir.nodes_of(program, ir.Take))
         )
@@ -86,6 +88,10 @@ class Search:
 
     def counter(self, point: Point, lengths: Lengths) -> Counter:
         return Counter(self.workload, self.schedule(point), lengths)
+
+    def counts(self, point: Point, typical: Mapping[ir.Axis, int]) -> Counts:
+        """At other typical lengths than those of its case."""
+        return self.counter(point, self.guesser.lengths(typical)).counts()
 
     def neighbours(self, point: Point) -> Iterator[Point]:
         places = range(len(point))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewheel import ir, passes
@@ -12,9 +12,9 @@ from tilewheel_simt.dialect.spelling import Space
 from tilewheel_simt.machine import Machine
 from tilewheel_simt.schedule.cost import cycles, score, times
 from tilewheel_simt.schedule.facts import Facts
+from tilewheel_simt.schedule.lengths import SHORT_LOOP
 from tilewheel_simt.schedule.search import Point, Search
 from tilewheel_simt.schedule.sizing import Sizer
-from tilewheel_simt.schedule.workload import SHORT_LOOP
 from tilewheel_simt.variants.cases import Case
 from tilewheel_simt.variants.host import host_expressions
 from tilewheel_simt.variants.ladders import ladders
@@ -92,7 +92,7 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
         for case in (each for each in ladder if is_small or not each.is_optional):
             search = search_for(program, machine, case)
             rivals = [(search, search.best_point()), *kept[-1:] * case.is_optional]
-            own, *longer = (_cycles(*each, case.lengths) for each in rivals)
+            own, *longer = (cycles(x.counts(at, case.lengths), share=_CROWDED) for x, at in rivals)
             is_short = [each for each in case.conditions if each not in ladder[0].conditions]
             if case.is_aligned and is_short and any(time > _WORTH_SCALARS * own for time in longer):
                 # A short call that is not aligned enough for this kernel might be for those of the longer classes.
@@ -103,10 +103,6 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
             if is_small and (search.sizer.case.is_aligned or search.sizer.case.is_dense):
                 yield from _for_short_loops(search, point)
             yield search, point
-
-
-def _cycles(search: Search, point: Point, lengths: Mapping[Axis, int]) -> float:
-    return cycles(search.counter(point, search.workload.lengths(lengths)).counts(), share=_CROWDED)
 
 
 def _streamed_if_quicker(program: ir.Program, search: Search, point: Point) -> tuple[Search, Point]:
@@ -121,21 +117,19 @@ def _streamed_if_quicker(program: ir.Program, search: Search, point: Point) -> t
     looped = streamed(program, looping)
     if passes.unbounded_axes(looped) or len(ir.nodes_of(looped, ir.Loop)) != 1 or ir.nodes_of(program, ir.Loop):
         return search, point
-    parts = times(search.counter(point, search.workload.lengths(lengths)).counts())[0]
+    parts = times(search.counts(point, lengths))[0]
     if ir.nodes_of(program, ir.Scan, ir.Fold) or parts["instructions"] < max(parts.values()):
         return search, point
     other = Search(looped, search.sizer.machine, looping)
     best = other.best_point()
-    own, held = (
-        score(x.counter(at, x.workload.lengths(lengths)).counts()) for x, at in ((other, best), (search, point))
-    )
-    return (other, best) if _WORTH_A_KERNEL * own < held else (search, point)
+    is_quicker = _WORTH_A_KERNEL * score(other.counts(best, lengths)) < score(search.counts(point, lengths))
+    return (other, best) if is_quicker else (search, point)
 
 
 def _for_short_loops(search: Search, point: Point) -> Iterator[tuple[Search, Point]]:
     """Threads that would share a long loop had better each take an instance, if the host finds it short."""
     case, host = search.sizer.case, host_expressions(search.workload.program)
-    loops = search.workload.open_loops(case.lengths)
+    loops = search.guesser.open_loops(case.lengths)
     if not loops or not all(bound in host for level in loops for bound in (level.start, level.stop)):
         return
     are_short = (f"steps({host[level.start]}, {host[level.stop]}, 1) <= {SHORT_LOOP}" for level in loops)

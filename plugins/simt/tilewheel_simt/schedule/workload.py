@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from tilewheel import analysis, ir
 from tilewheel.analysis import carried_reductions
@@ -26,10 +26,6 @@ Spread = tuple[tuple[Axis, ...], Frame]
 """A value's axes, and the frame in which it is computed."""
 Neighbours = tuple[tuple[Axis | None, ...], frozenset[tuple[int, ...]]]
 
-_TYPICAL_CELLS, _TYPICAL_TERMS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 1 << 29, 16, 1024
-SHORT_LOOP = 40
-_SHORT, _SEGMENT, _PARTS, _TILE = 12, 32, 96, 64
-"""Typical lengths: of a short extent, a segment, a split's parts, and the tiles by which a pass counts instances."""
 _INSTRUCTIONS = {"broadcast": 0, "bitcast": 0, "div": 9, "sqrt": 9, "rsqrt": 3, "exp": 8, "exp2": 3, "pow": 70}
 _INSTRUCTIONS |= dict.fromkeys(("log", "log2", "log1p", "expm1", "tanh", "erf", "sin", "cos", "floordiv", "mod"), 22)
 """Of an f32 or an i32, where that is not 1."""
@@ -50,23 +46,13 @@ class Access:
     """How many elements one instruction may move."""
 
 
-@dataclass(frozen=True)
-class Lengths:
-    of: Mapping[analysis.Source, float]
-    """How far each axis and counter runs."""
-    strides: Mapping[Access, Mapping[analysis.Source, float]]
-    """In bytes."""
-    doubts: Mapping[Axis, tuple[float, float]] = field(default_factory=dict)
-    """For the tile axes whose lengths are guesses, the range in which those may lie."""
-
-
 class Workload:
     def __init__(self, schedule: Schedule) -> None:
         self.program = program = schedule.program
         self._schedule, self._placement, self._facts = schedule, Placement(schedule), Facts(schedule)
-        self._dependence, self._loaded = analysis.Dependence(program), analysis.data_dependent(program)
+        self.dependence, self._loaded = analysis.Dependence(program), analysis.data_dependent(program)
         found = [level for node in ir.walk(program) for level in ir.levels(node) if isinstance(level, GridLevel)]
-        self._levels: dict[analysis.Source, GridLevel] = {ir.level_variable(level): level for level in found}
+        self.levels: dict[analysis.Source, GridLevel] = {ir.level_variable(level): level for level in found}
         self.in_turn = tuple(ordered_levels(program) or gathered_levels(program))
         """The levels whose instances a block runs one after another."""
         tiles = {level.axis for level in program.grid.levels if isinstance(level, ir.Tiles)}
@@ -194,8 +180,8 @@ class Workload:
     def _steps(self, node: AccessNode) -> dict[analysis.Source, tuple[int, float]]:
         steps: dict[analysis.Source, tuple[int, float]] = {}
         for dimension, index in reversed(list(enumerate(node.indices))):
-            form, sources = analysis.affine(index), self._dependence.of([index])
-            for source in (*index.axes, *(each for each in self._levels if each in sources)):
+            form, sources = analysis.affine(index), self.dependence.of([index])
+            for source in (*index.axes, *(each for each in self.levels if each in sources)):
                 step: float = math.inf if index in self._loaded and not form else 1
                 if form and source in form.coefficients:
                     step = abs(form.coefficients[source].constant or 2) / form.divisor  # type: ignore[index]
@@ -244,68 +230,6 @@ class Workload:
                 words[value.axes, frame] += max(value.dtype.bytes / 4, 0 if is_packed else 1)
         return frozenset(words.items())
 
-    def lengths(self, typical: Mapping[Axis, int]) -> Lengths:
-        """The axes and counters of which nothing is known share a large problem equally."""
-        return self._sharing(self._known(typical))
-
-    def short_lengths(self, typical: Mapping[Axis, int]) -> Lengths | None:
-        """Here the first of those takes nearly all of it. None if there are no others."""
-        known = self._known(typical)
-        unknown = [source for source in self._sources if source not in known]
-        outer = [level for level in self.program.grid.levels if ir.level_variable(level) in unknown][:1]
-        long = {source for source, x in self._levels.items() if ir.bounds(x) in map(ir.bounds, outer)}
-        short = [x for x in unknown if x not in long and not getattr(self._levels.get(x), "parent", None)]
-        row = self._schedule.case.streamed_row
-        short = [x for x in short if not (row and isinstance(x, Axis) and x.order == row.order)]
-        return self._sharing(known | dict.fromkeys(short, _SHORT)) if short else None
-
-    def open_loops(self, typical: Mapping[Axis, int]) -> list[GridLevel]:
-        """Those that only `short_lengths` takes to be short."""
-        known, short = self._known(typical), self.short_lengths(typical)
-        loops = {x: level for x, level in self._levels.items() if level not in self.program.grid.levels}
-        return [level for x, level in loops.items() if short and x not in known and short.of[x] == _SHORT]
-
-    @functools.cached_property
-    def _sources(self) -> list[analysis.Source]:
-        whole = (axis for node in ir.nodes_of(self.program, Value) for axis in node.axes if axis.extent)
-        return list(dict.fromkeys([*self._levels, *whole]))
-
-    def _known(self, typical: Mapping[Axis, int]) -> dict[analysis.Source, float]:
-        by_order = {axis.order: length for axis, length in typical.items()}
-        known: dict[analysis.Source, float] = {}
-        for source in self._sources:
-            level = self._levels.get(source)
-            bounds = [ir.constant(x) for x in ir.bounds(level)] if level else [0, source.size]  # type: ignore[union-attr]
-            if None not in bounds:
-                known[source] = max(1, (bounds[1] - bounds[0]) / ([*bounds[2:], 1][0] or 1))  # type: ignore[operator]
-            elif isinstance(source, Axis):
-                length = by_order.get(source.order) or self._schedule.case.limits.get(source) or source.typical
-                length = length or _SEGMENT * (level in self.segments)
-                known |= {source: _PARTS} if source.counts_parts else {source: length} if length else {}
-        grid = self.program.grid
-        unknown = [source for source in map(ir.level_variable, grid.levels) if source not in known]
-        if grid.typical and unknown:
-            tiles = {x: (x.size or _TILE) if isinstance(x, Axis) else 1 for x in map(ir.level_variable, grid.levels)}
-            known |= {source: tiles[source] for source in unknown}
-            instances = math.prod(math.ceil(known[source] / size) for source, size in tiles.items())
-            known[unknown[0]] *= max(1, grid.typical // instances)
-        # Loops over the same bounds are equally long.
-        by_bounds = {ir.bounds(level): known[source] for source, level in self._levels.items() if source in known}
-        return known | {
-            x: by_bounds[ir.bounds(level)] for x, level in self._levels.items() if ir.bounds(level) in by_bounds
-        }
-
-    def _sharing(self, known: Mapping[analysis.Source, float]) -> Lengths:
-        shares, spaces = [float(_TYPICAL_CELLS)], [(self._spanning(access), _TYPICAL_CELLS) for access in self.accesses]
-        for nest, (axes, _) in [*self.instructions, *((each.nest, (each.frame[0], 0)) for each in self.accesses)]:
-            levels = [x for x in (*self.program.grid.levels, *nest) if isinstance(x, GridLevel)]
-            spaces.append(({*axes, *map(ir.level_variable, levels)}, _TYPICAL_TERMS))
-        inner = {x for x, level in self._levels.items() if getattr(level, "parent", None)}
-        for sources, size in ((sources - inner, size) for sources, size in spaces):
-            if unknown := len(sources - known.keys()):
-                shares.append((size / math.prod(known.get(x, 1) for x in sources)) ** (1 / unknown))
-        return replace(self.measured(defaultdict(lambda: max(4.0, min(shares)), known)), doubts=self._doubts(known))
-
     def windows(self, access: Access) -> list[tuple[GridLevel, Axis]]:
         """The loops that move an index which an axis of the grid moves too, as a filter's does, with those axes."""
         tiles = [x.axis for x in self.program.grid.levels if isinstance(x, ir.Tiles) and x.axis in access.steps]
@@ -317,76 +241,9 @@ class Workload:
             if axis in access.node.indices[place].axes and access.node.indices[place] not in self._loaded
         ]
 
-    def _spanning(self, access: Access) -> set[analysis.Source]:
-        return access.steps.keys() - {ir.level_variable(loop) for loop, _ in self.windows(access)}
-
-    def _doubts(self, known: Mapping[analysis.Source, float]) -> dict[Axis, tuple[float, float]]:
-        unknown, doubts = [source for source in self._sources if source not in known], dict[Axis, tuple[float, float]]()
-        loops = [x for x in unknown if x in self._levels and self._levels[x] not in self.program.grid.levels]
-        rows = ir.union_axes(access.node.indices[-1] for access in self.accesses if len(access.node.indices) > 1)
-        filtered = {axis for access in self.accesses for _, axis in self.windows(access)}.intersection(rows)
-        # Any other may be a batch, which is often of one.
-        shifted = ir.union_axes(x for access in self.accesses for x in access.node.indices if isinstance(x, ir.Map))
-        is_long = len(unknown) == 1 and math.prod(known.values()) <= _FAR
-        for axis, level in self._levels.items():
-            if not (isinstance(axis, Axis) and isinstance(level, ir.Tiles)) or level.parent or axis.size:
-                continue
-            # A layer's extents, and long aligned rows, tend to be round numbers.
-            if (case := self._schedule.case).single or (case.is_aligned and case.is_long(axis)):
-                continue
-            is_grid = level in self.program.grid.levels
-            if axis in unknown:
-                # A loop that the host can find short has a kernel of its own.
-                is_alone = {ir.bounds(self._levels[x]) for x in loops} == {ir.bounds(level)} and not is_grid
-                is_split = is_alone and self._facts.host.keys() >= set(ir.bounds(level))
-                least = (
-                    SHORT_LOOP
-                    if is_split
-                    else _FAR / 4
-                    if axis in filtered
-                    else _SHORT
-                    if axis in rows
-                    else 2
-                    if axis in shifted
-                    else 0.5
-                )
-                doubts |= {} if is_long else {axis: (least, 16.0 * _FAR)}
-            elif ir.constant(level.stop) is None and not (is_grid and self.program.grid.typical):
-                doubts[axis] = known[axis] / 4, known[axis] * 2
-        return doubts
-
-    def measured(self, lengths: Mapping[analysis.Source, float]) -> Lengths:
-        """With the strides that these lengths give dense operands."""
-        strides: dict[Access, dict[analysis.Source, float]] = {}
-        for access in self.accesses:
-            extents = [ir.constant(extent) for extent in access.node.memory.extents]
-            for source, (dimension, _) in access.steps.items():
-                if ir.constant(access.node.memory.extents[dimension]) is None:
-                    extents[dimension] = max(extents[dimension] or 0, round(lengths[source]))
-            order = sorted(range(len(extents)), key=self._schedule.case.dimension(access.node.memory).__eq__)
-            inner = {place: math.prod(extents[x] or _FAR for x in order[k + 1 :]) for k, place in enumerate(order)}
-            # Neighbouring segments start a whole segment apart.
-            walked = [x for x in map(ir.level_variable, self.segments) if x in access.steps]
-            apart = {source: lengths[x] for x in walked for source in self._dependence.of([x]) - {x}}
-            strides[access] = {
-                source: step * apart.get(source, 1) * access.node.memory.dtype.bytes * inner[dimension]
-                for source, (dimension, step) in access.steps.items()
-            }
-        return Lengths(lengths, strides)
-
 
 def _nest(around: tuple[ir.Region, ...]) -> Nest:
     return tuple(level for region in around for level in ir.levels(region))
-
-
-def steps_of(level: ir.Level, schedule: Schedule, lengths: Lengths) -> float:
-    """About how many a level takes."""
-    if not isinstance(level, GridLevel):
-        return _TYPICAL_WHILE_STEPS if isinstance(level, ir.While) else 1
-    if isinstance(level, ir.Range):
-        return lengths.of[level.counter]
-    length = min(schedule.sizes[level.parent], lengths.of[level.parent]) if level.parent else lengths.of[level.axis]
-    return math.ceil(length / schedule.sizes[level.axis])
 
 
 def _instructions(node: ir.Map) -> int:

@@ -84,9 +84,8 @@ def _transposed(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Lad
     if is_plain and all(index.axes for node in loads for index in node.indices[-2:]) and firsts and not is_reread:
         level = rows[firsts[0]]
         if host.keys() >= set(ir.bounds(level)):
-            are_many = (
-                f"{_MANY_ROWS // (len(loads[0].indices) - 1)} <= steps({host[level.start]}, {host[level.stop]}, 1)"
-            )
+            least = _MANY_ROWS // (len(loads[0].indices) - 1)
+            are_many = f"{least} <= steps({host[level.start]}, {host[level.stop]}, 1)"
             turned = frozenset(node.memory for node in loads)
             # Of three or more extents, these two are the likely ones to be long.
             lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
@@ -119,12 +118,8 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
     across = [x for x in across if not is_loop and x in levels and levels[x] not in program.grid.levels][-1:]
     host = host_expressions(program)
     across = [x for x in across if host.keys() >= set(ir.bounds(levels[x]))]
-    if (
-        not is_loop
-        and not across
-        and len(program.grid.levels) == 1
-        and all(len(x.indices) == 1 for x in main_accesses(program))
-    ):
+    is_flat = len(program.grid.levels) == 1 and all(len(node.indices) == 1 for node in main_accesses(program))
+    if is_flat and not (is_loop or across):
         # Its instances are all that there is to share out, so they are taken to be many.
         return [base]
     has_segments = any(not host.keys() >= set(ir.bounds(x)) for x in levels.values()) and not program.grid.typical
@@ -137,9 +132,8 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
     ]
     for level in (levels[x] for x in across):
         is_short = f"steps({host[level.start]}, {host[level.stop]}, 1) <= {_SHORT_LOOP}"
-        lengths = {level.axis: _typical(_SHORT_LOOP)} | (
-            {axis: _typical(_LONG_ROW)} if len(program.grid.levels) > 1 else {}
-        )
+        row = {axis: _typical(_LONG_ROW)} if len(program.grid.levels) > 1 else {}
+        lengths = {**row, level.axis: _typical(_SHORT_LOOP)}
         rungs.append(replace(base, conditions=(is_short,), lengths=lengths, is_optional=True))
     return [replace(base, lengths={axis: _VERY_LONG_ROW if is_loop else usual * 3 // 2, **long}), *rungs]
 
