@@ -59,7 +59,10 @@ def test_a_result_that_is_slightly_off_fails():
 @pytest.mark.full
 def test_the_strategy_shrinks():
     quiet = settings(derandomize=True, database=None, max_examples=5000, suppress_health_check=list(HealthCheck))
-    found = find(random_kernels(), lambda kernel: "tanh(" in kernel.source, settings=quiet)
+    # Attention's capped scores have one too, and its lines cannot go one at a time.
+    found = find(
+        random_kernels(), lambda kernel: "tanh(" in kernel.source and "fade" not in kernel.source, settings=quiet
+    )
     assert len(found.source.partition("@kernel\n")[2].splitlines()) <= 4 and max(found.extents.values(), default=0) <= 3
 
 

@@ -125,6 +125,7 @@ def test_check_takes_valid_indices_and_reports_faults(project, command):
     project.write("src/mypkg/kernels.py", HEADING + SOUND)
     output = command("check", project.root)
     assert "3 passed, 0 failed" in output and "and with V=131075, N=131075, M=131075" in output
+    assert "scatter(M=3000, N=3001) on cpu:generic, and with N=131075\n" in output
     project.write("src/mypkg/kernels.py", HEADING + FAULTY)
     output = command("check", project.root, status=1)
     assert "0 passed, 4 failed" in output and output.count("stored no finite value") == 1

@@ -67,6 +67,9 @@ def choose_runs(
     uses, signature = index_uses(sequence), kernel.signature
     ragged = with_extents(signature, variant, cells_for(sequence, _CELLS), _LEAST_RAGGED)
     names = [name for name in ragged if name not in variant]
+    even = {**variant, **dict.fromkeys(names, min((ragged[name] for name in names), default=0))}  # type: ignore[type-var]
+    if not Sample(kernel, ragged, uses).has_room and Sample(kernel, even, uses).has_room:
+        ragged = even
     try:
         runs = [_run(Sample(kernel, ragged, uses), DEFAULT_TILE)]
     except FAULTS as fault:
@@ -83,7 +86,8 @@ def choose_runs(
     longest = max(longest, _STEPS * largest_step(sequence))
     for name in (dim.name for dim in signature.dims if dim.name in names and dim.at_most is None):
         long = next(_long(kernel, sequence, {**variant, **dict.fromkeys(names, _SHORT)}, name, longest), None)
-        if long is not None and long[name] > ragged[name]:  # type: ignore[operator]
+        # Where indices repeat, the threads of a long call decide which store wins.
+        if long is not None and long[name] > ragged[name] and Sample(kernel, long, uses).has_room:  # type: ignore[operator]
             try:
                 runs.append(replace(_run(Sample(kernel, long, uses), _tile_for(long)), remark=f"{name}={long[name]}"))
             except (IndexError, tw.Error):

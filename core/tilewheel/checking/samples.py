@@ -50,6 +50,12 @@ class Sample:
     def extents(self) -> dict[str, int]:
         return {name: value for name, value in self.sized.items() if isinstance(value, int)}
 
+    @property
+    def has_room(self) -> bool:
+        """Whether the indices of its scattered stores can be distinct."""
+        scattering = (each for each in self.kernel.signature.parameters if each.name in self.uses.scattering)
+        return all(math.prod(map(self._length, each.shape or ())) <= self._limit(each.name) for each in scattering)
+
     def case(self) -> Case:
         kernel, label = self.kernel, ir.variant_text(self.sized)
         return Case(f"{kernel.__name__}({label})", kernel.__name__, kernel, self._arguments, tw.interpret(kernel))

@@ -19,6 +19,8 @@ class IndexUses:
 
     indices: set[str] = field(default_factory=set)
     """Those from which an index is worked out."""
+    scattering: set[str] = field(default_factory=set)
+    """Those of them that place a store, of which only one wins where they repeat."""
     bounds: set[str] = field(default_factory=set)
     """Those from which a loop's bounds are."""
     extents: dict[str, set[ir.Extent]] = field(default_factory=lambda: defaultdict(set))
@@ -70,6 +72,8 @@ def index_uses(sequence: ir.Sequence) -> IndexUses:
         elif isinstance(node, ir.Load | ir.Store | ir.Atomic):
             for index, extent in zip(node.indices, given.get(node.memory, node.memory).shape, strict=True):
                 uses.indices.update(origins[index])
+                if isinstance(node, ir.Store) and not node.memory.mode.adds:
+                    uses.scattering.update(origins[index])
                 while isinstance(index, ir.Map) and index.op in ("cast", "broadcast"):
                     (index,) = index.args
                 if isinstance(index, ir.Load):
