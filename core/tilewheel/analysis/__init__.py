@@ -47,7 +47,7 @@ from tilewheel.analysis.kinds import (
 from tilewheel.analysis.products import shared_products
 from tilewheel.analysis.ranges import Interval, Ranges
 from tilewheel.analysis.sums import CarriedSum, Gathering, carried_reductions, carried_sums
-from tilewheel.analysis.within import LoopBounds
+from tilewheel.analysis.within import LoopBounds, with_shift
 
 __all__ = [
     "HOST_OPS",
@@ -110,6 +110,7 @@ __all__ = [
     "shared_products",
     "shift",
     "shifted_sums",
+    "with_shift",
     "without_casts",
     "without_exact_casts",
 ]

@@ -29,11 +29,11 @@ class LoopBounds:
 
     def _keeps_its_margins(self, index: Value, extent: Value) -> bool:
         """As `i + 1` does where `i` stops at `extent - 1`."""
-        base, shift = _with_shift(index)
+        base, shift = with_shift(index)
         level = self.levels.get(base.axis) if isinstance(base, Index) and base.axes else self.ranges.get(base)
         if level is None or base.dtype is not ir.i32 or (isinstance(level, ir.Range) and not self.counts_up(level)):
             return False
-        start, (stop, short), (whole, less) = ir.constant(level.start), _with_shift(level.stop), _with_shift(extent)
+        start, (stop, short), (whole, less) = ir.constant(level.start), with_shift(level.stop), with_shift(extent)
         is_sound = stop is whole and whole in self._dims and -ir.MAX_EXTENT < min(short, less) <= max(short, less) <= 0
         return is_sound and start is not None and start + shift >= 0 and short + shift <= less
 
@@ -61,9 +61,9 @@ class LoopBounds:
         return value is extent or (number is not None and size is not None and number <= size)
 
 
-def _with_shift(value: Value) -> tuple[Value, int]:
+def with_shift(value: Value) -> tuple[Value, int]:
     """As another value plus a number."""
     if isinstance(value, Map) and value.op in ("add", "sub") and (number := ir.constant(value.args[1])) is not None:
-        base, shift = _with_shift(value.args[0])
+        base, shift = with_shift(value.args[0])
         return base, shift + (number if value.op == "add" else -number)
     return value, 0

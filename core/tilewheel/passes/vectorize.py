@@ -110,7 +110,7 @@ def tile_reducing_loops(program: ir.Program) -> ir.Program:
 
 def _as_tiles(program: ir.Program, loop: Loop, order: int, has_folds: bool) -> Loop | None:
     level, flat = loop.over, _without_branches(loop)
-    if not (isinstance(level, Range) and ir.constant(level.step) == 1 and level.counter.dtype is ir.i32 and flat):
+    if not (isinstance(level, Range) and analysis.has_any_tiles(level) and flat):
         return None
     loop, body, axis = flat, flat.body, ir.Axis(level.counter.name, order)
     kinds, dependence = analysis.classify_carries(loop), analysis.Dependence(body)

@@ -37,7 +37,7 @@ def predicate_range(program: Program, level: Tiles | Range) -> Program | None:
 def _widened(
     program: Program, level: Tiles | Range, size: int | None, can_run: Callable[[Node, Varying], bool]
 ) -> Program | None:
-    if not (isinstance(level, Range) and ir.constant(level.step) == 1 and level.counter.dtype is ir.i32):
+    if not (isinstance(level, Range) and analysis.has_any_tiles(level)):
         return None
     grid, varying = program.grid, analysis.Dependence(program).on([level.counter])
     is_apart = all(level in analysis.separating_levels(program, each) for each in ir.exclusive_operands(program))

@@ -88,7 +88,7 @@ def _crosses_a_window(program: ir.Program, loop: Loop) -> bool:
 
 def is_dense(level: ir.Level) -> bool:
     if isinstance(level, ir.Range):
-        return ir.constant(level.step) == 1 and level.counter.dtype is ir.i32
+        return analysis.has_any_tiles(level)
     return isinstance(level, ir.Tiles)
 
 

@@ -234,10 +234,7 @@ class Facts(analysis.LoopBounds):
 
     def peeled(self, index: Value) -> tuple[Value, Value | int]:
         """An index as a value and a scalar or small number. If their sum would wrap, it is out of range either way."""
-        base, offset = index, 0
-        while isinstance(base, Map) and base.op in ("add", "sub") and ir.constant(base.args[1]) is not None:
-            offset += (ir.constant(base.args[1]) or 0) * (1 if base.op == "add" else -1)
-            base = base.args[0]
+        base, offset = analysis.with_shift(index)
         is_safe = self._counts_up(base) or (offset > 0 and base.dtype is ir.i32 and not self._has_dots)
         if is_safe and base.axes == index.axes and abs(offset) < 1 << 20:
             return base, offset
