@@ -100,7 +100,8 @@ class Gradients:
     def switches(self, frozen: Collection[str]) -> dict[str, bool]:
         """More arguments, with which a derived backward skips these inputs."""
         found = {f"needs_grad_{name}": name not in frozen for name in self.inputs}
-        return {name: is_on for name, is_on in found.items() if name in {*self.backward.read} - {*self.forward.read}}
+        taken = {*self.backward.read} - {*self.forward.read}
+        return {name: is_on for name, is_on in found.items() if name in taken}
 
     def ignored(self, given: Named) -> dict[str, str]:
         """The outputs whose gradients would be lost, each with a message."""
