@@ -44,6 +44,7 @@ from tilewheel.analysis.kinds import (
     is_thin,
     is_uniform,
 )
+from tilewheel.analysis.pairings import Pairing, pairings
 from tilewheel.analysis.products import shared_products
 from tilewheel.analysis.ranges import Interval, Ranges
 from tilewheel.analysis.sums import CarriedSum, Gathering, carried_reductions, carried_sums
@@ -63,6 +64,7 @@ __all__ = [
     "Linear",
     "LoopBounds",
     "Paging",
+    "Pairing",
     "Polynomial",
     "Ranges",
     "Recurrence",
@@ -100,6 +102,7 @@ __all__ = [
     "is_uniform",
     "may_interleave",
     "may_repeat",
+    "pairings",
     "pairs_needing_no_copy",
     "reached",
     "refuse_shared_stores",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilewheel import ir
 from tilewheel.analysis.dependence import Dependence, Source
@@ -29,6 +29,8 @@ class Selection:
     """"lt" or "le"."""
     is_largest: bool
     """Whether the test is of (best, candidate), and not of (candidate, best)."""
+    candidate: Value = field(compare=False, kw_only=True)
+    condition: Value = field(compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,8 @@ class _Carries:
             if best.inside not in sides or taken in self.carried or best.inside.axes != carry.inside.axes:
                 continue
             is_largest = sides[0] is best.inside
-            candidate, kind = sides[is_largest], Selection(best, condition.op, is_largest)
+            candidate = sides[is_largest]
+            kind = Selection(best, condition.op, is_largest, candidate=candidate, condition=condition)
             if candidate not in self.carried and (
                 without_casts(taken) is candidate if found is None else self._tracks(best, found[best], kind, candidate)
             ):

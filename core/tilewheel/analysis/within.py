@@ -49,6 +49,8 @@ class LoopBounds:
         """Whether it is never negative."""
         if isinstance(value, Index):
             return bool(value.axis.extent) or self.is_natural(self.levels[value.axis].start)
+        if isinstance(value, Map) and value.op == "maximum":
+            return any(map(self.is_natural, value.args))
         number = ir.constant(value)
         return number is not None and number >= 0
 

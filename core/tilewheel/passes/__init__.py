@@ -29,6 +29,7 @@ from tilewheel.passes.hoist import hoist_dot_scales, hoist_dot_sides, hoist_inva
 from tilewheel.passes.lift import lift_loop
 from tilewheel.passes.limbs import split_wide_integers
 from tilewheel.passes.merge_axes import MergedAxes, merge_last_axes
+from tilewheel.passes.pair_up import FEWEST_PAIRED_TILES, LEAST_PAIRED_DEPTH, PAIRED_TILE, SHORTEST_PAIRED_SIDE, pair_up
 from tilewheel.passes.powers import refine_powers
 from tilewheel.passes.privatise import privatise_scatter
 from tilewheel.passes.runner import observing, run_passes
@@ -43,7 +44,11 @@ from tilewheel.passes.vectorize import tile_strided_loops, vectorize_loops
 from tilewheel.passes.widen import predicate_range, widen_range, widen_ranges
 
 __all__ = [
+    "FEWEST_PAIRED_TILES",
+    "LEAST_PAIRED_DEPTH",
+    "PAIRED_TILE",
     "PLAIN_ADDS",
+    "SHORTEST_PAIRED_SIDE",
     "MergedAxes",
     "add_exactly",
     "as_range",
@@ -75,6 +80,7 @@ __all__ = [
     "most_steps",
     "narrow_comparisons",
     "observing",
+    "pair_up",
     "place_of_extreme",
     "predicate_range",
     "privatise_scatter",

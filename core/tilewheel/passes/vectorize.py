@@ -16,7 +16,7 @@ from tilewheel.passes.simplify import remove_dead_code
 _REDUCTIONS = {row.combine: row.name for row in ir.REDUCTIONS.values() if row.result is None}
 
 
-def _without_branches(loop: Loop) -> Loop | None:
+def without_branches(loop: Loop) -> Loop | None:
     """None if it has inner loops, or uses what atomics give."""
     users = ir.users(loop.body)
     for node, around in ir.walk_nested(loop.body):
@@ -31,7 +31,7 @@ def _without_branches(loop: Loop) -> Loop | None:
     return replace(loop, body=tuple(flat.new.nodes), carries=carries)
 
 
-def _next_order(program: ir.Program) -> int:
+def next_order(program: ir.Program) -> int:
     axes = (*ir.union_axes(ir.nodes_of(program, Value)), *ir.tile_levels(program))
     return 1 + max((axis.order for axis in axes), default=0)
 
@@ -63,7 +63,7 @@ def tile_strided_loops(program: ir.Program) -> ir.Program:
     def rule(_: Node, original: Node) -> Sequence[Node] | None:
         match original:
             case Loop(ir.Threads() as threads, _, (*before, Loop(Range() as level, ()) as inner)):
-                base, flat = base_of(level.start, threads), _without_branches(inner)
+                base, flat = base_of(level.start, threads), without_branches(inner)
                 is_dense = ir.constant(level.step) == threads.count and all(map(analysis.is_pure, before))
                 if base and is_dense and flat and only_counts(flat.body, level.counter):
                     axis = ir.Axis(level.counter.name, -1)
@@ -86,7 +86,7 @@ def vectorize_loops(program: ir.Program, is_wanted: Callable[[Loop], bool], has_
     loops = [node for node in ir.nodes_of(program, Loop) if isinstance(node.over, Range) and is_wanted(node)]
     if not loops or ir.thread_counts(program):
         return program
-    first = _next_order(program)
+    first = next_order(program)
 
     def rule(node: Node, original: Node) -> Sequence[Node] | None:
         if not (isinstance(node, Loop) and isinstance(original, Loop) and original in loops):
@@ -109,7 +109,7 @@ def tile_reducing_loops(program: ir.Program) -> ir.Program:
 
 
 def _as_tiles(program: ir.Program, loop: Loop, order: int, has_folds: bool) -> Loop | None:
-    level, flat = loop.over, _without_branches(loop)
+    level, flat = loop.over, without_branches(loop)
     if not (isinstance(level, Range) and analysis.has_any_tiles(level) and flat):
         return None
     loop, body, axis = flat, flat.body, ir.Axis(level.counter.name, order)

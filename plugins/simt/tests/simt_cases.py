@@ -189,6 +189,43 @@ def pooled(scores: f32[M, N], values: f32[M, N, 8], out: Out[f32[M, 8]]):
         out[m, :] = (weights * values[m, :, :]).sum(N) / weights.sum(N)
 
 
+@kernel
+def nearest(points: f32[M, N], centres: f32[K, N], label: Out[i32[M]], gap: Out[f32[M]], last: Out[i32[M]]):
+    for m in grid(range(M)):
+        best, place, mirrored = tw.inf, -1, -2
+        for k in range(K):
+            distance = abs(points[m, :] - centres[k, :]).sum(N)
+            is_nearer = distance < best
+            best, place = tw.minimum(best, distance), tw.where(is_nearer, k, place)
+            mirrored = tw.where(is_nearer, K - k, mirrored)
+        label[m], gap[m], last[m] = place, best, mirrored
+
+
+@kernel
+def farthest(points: f32[M, N], centres: f32[K, N], label: Out[i32[M]]):
+    for m in grid(range(M)):
+        best, place = 0.0, -1
+        for k in range(K):
+            distance = abs(points[m, :] - centres[k, :]).max(N)
+            if distance > best:
+                best, place = distance, k
+        label[m] = place
+
+
+def whole_points(d):
+    """Sums of these are exact, so ties are too. A NaN stands among the centres."""
+    points, centres = (d.integers(count, 17, low=0, high=3).astype("f") for count in (700, 150))
+    centres[140, 5] = np.nan
+    return points, centres
+
+
+@kernel
+def affinities(a: bf16[2, M, K], b: bf16[2, K, N], weights: f32[K], width: f32[M], out: Out[f32[2, M, N]]):
+    for g, m, n in grid(range(2), tiles(M), tiles(N)):
+        gap = (a[g, m, :] - b[g, :, n]) * width[m]
+        out[g, m, n] = (gap * gap * weights[:]).sum(K) + (1 + gap).min(K)
+
+
 def masked_at_first(draw):
     scores = draw.floats(2, 9001)
     scores[0, :8000] = -np.inf
@@ -277,6 +314,8 @@ MAPPED = [
     *(case(moments, str(m), floats((m, 5, n), (5,), (5,))) for m, n in ((0, 8), (3, 1001), (70, 24))),
     *(case(plane_peaks, str(m), floats((m, 3, n))) for m, n in ((2, 0), (3, 1001), (170, 24))),
     *(case(outer_products, str(k), floats((37, k), (k, 40), dtype=bf16)) for k in (0, 72)),
+    *(case(each, "pairs", whole_points) for each in (nearest, farthest)),
+    case(affinities, "pairs", lambda d: floats((2, 200, 37), (2, 37, 201), dtype=bf16)(d) + floats((37,), (200,))(d)),
     case(pooled, "masked", masked_at_first),
     case(row_totals, "sorted", sorted_rows(270_001), lambda _, keys, out: out + np.bincount(keys)[:, None]),
     *(case(recentred, str(n), floats((2, 4, n))) for n in (300, 16_400)),

@@ -73,6 +73,7 @@ class Rehearsal:
         units = dict.fromkeys(product.shape.unit for product in schedule.products.values())
         vectors = max(schedule.vectors.values(), default=1)
         parts = [f"{' and '.join(units)} products{feeding}"] * bool(units)
+        parts += ["pairs from shared memory"] * bool(schedule.pairings)
         parts += [f"{schedule.teams} instances to a block"] * (schedule.teams > 1)
         parts += [f"vectors of {vectors}" if schedule.case.is_aligned and vectors > 1 else "one element at a time"]
         parts += [f"{axis.name} held, up to {most:,}" for axis, most in schedule.case.limits.items()]

@@ -17,9 +17,11 @@ from tilewheel_simt.schedule.plan import Plan
 from tilewheel_simt.schedule.pressure import product_registers
 from tilewheel_simt.schedule.search import Search, choose_schedule
 from tilewheel_simt.schedule.selection import search_for, searches
+from tilewheel_simt.schedule.sizing import Sizer
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.cases import Case, dot_cases, general_case, has_whole_lines, thin_cases
 from tilewheel_simt.variants.levels import share_steps, tile_scalars
+from tilewheel_simt.variants.pairs import paired_case
 from tilewheel_simt.variants.streaming import LONGEST_DOT_AXES, limited, refuse_huge_tiles, streamed
 
 _RARE_TILE = 32
@@ -92,6 +94,8 @@ def _printers(program: ir.Program, machine: Machine, has_own_products: bool) -> 
             machine = replace(machine, blocking=replace(machine.blocking, **sizes))
         yield functools.partial(_print_with_dots, program, machine, general_case(program, aligned[-1].limits))
         return
+    if paired := paired_case(program):
+        yield functools.partial(_print, Sizer(paired[0], machine, paired[1]).around_pairings())
     for search, point in searches(program, machine):
         yield functools.partial(print_searched, search.finished(point))
 

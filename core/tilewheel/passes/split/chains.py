@@ -50,9 +50,13 @@ class Obstacle:
 
 
 def find_chain(program: ir.Program, uniform: Collection[Value], flags: Collection[Memory]) -> Chain | None:
-    """That with dots, or else with the most work. `flags` are memories that any part may set."""
-    chains = (found for found in survey(program, uniform, flags) if isinstance(found, Chain))
-    return max(chains, key=lambda chain: (bool(ir.nodes_of(chain.work, Dot)), len(chain.stages)), default=None)
+    """That with dots, or else with the most work, or the smallest results. Any part may set the `flags`."""
+
+    def rank(chain: Chain) -> tuple[bool, int, int]:
+        axes = max((len(value.axes) for unit in chain.stages for value in ir.results(unit)), default=0)
+        return bool(ir.nodes_of(chain.work, Dot)), len(chain.stages), -axes
+
+    return max((found for found in survey(program, uniform, flags) if isinstance(found, Chain)), key=rank, default=None)
 
 
 def survey(program: ir.Program, uniform: Collection[Value], flags: Collection[Memory]) -> list[Chain | Obstacle]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Builder, Dot, Term, Value, call, i64
+from tilewheel.passes.pair_up import FEWEST_PAIRED_TILES, LEAST_PAIRED_DEPTH, PAIRED_TILE, SHORTEST_PAIRED_SIDE, pair_up
 from tilewheel.passes.split.chains import Chain
 
 _MOST_SCRATCH_BYTES = (64 << 20) - (64 << 10)
@@ -67,7 +68,7 @@ class Cut:
 
 
 def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Value]) -> Cut:
-    model = _Model(host, chain, uniform)
+    model = _Model(host, chain, uniform, capacity.is_wide)
     length = model.length(chain.start, chain.stop)
     room = model.number(_MOST_SCRATCH_BYTES) // call("maximum", model.bytes_of_a_part(), 1) if chain.stages else None
     instances = call("maximum", model.instances(), 1)
@@ -79,7 +80,7 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
         is_worthwhile = (count >= 4) & (length >= _ACCURATE_DEPTH)
     else:
         cells = model.cells_of_a_step(capacity.is_wide) * length
-        if is_serial:
+        if is_serial and not model.pairing:
             # The steps of a `range` over tiles run one after another, so a narrow tile leaves most threads idle.
             lanes = _LANES // (_FEW if chain.spread else 1)
             own = call("maximum", call("minimum", model.width() // model.cells_of_a_lane, lanes), 1)
@@ -95,6 +96,8 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
             rounds = call("minimum", model.number(_ROUNDS * capacity.instances) // instances, capacity.instances)
             count = call("maximum", count, call("minimum", rounds, cells // CELLS_WORTH_A_LAUNCH))
             is_worthwhile |= (instances <= capacity.instances) & (cells >= _ROUNDS * CELLS_WORTH_A_LAUNCH)
+        if model.pairing:
+            is_worthwhile |= model.is_paired_in_tiles & (2 * instances <= capacity.instances)
     if capacity.is_eager:
         count, is_worthwhile = call("minimum", length, 3), length > 0
     is_deep: Term = False
@@ -106,6 +109,9 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
     count = call("maximum", count if room is None else call("minimum", count, room), 1)
     granule = model.granule(1 if capacity.is_eager else _LINE)
     granules = call("maximum", _rounded_up(_rounded_up(length, count), granule), 1)
+    if model.pairing and not capacity.is_eager and model.own.isdisjoint([model.pairing.depth]):
+        whole = call("where", model.is_paired_in_tiles, model.number(max(PAIRED_TILE // granule, 1)), 1)
+        granules = _rounded_up(granules, whole) * whole
     count = _rounded_up(length, granules * granule)
     # The last part's nominal end must be an i32 too.
     fits = chain.stop.to(i64) + granules * granule <= ir.MAX_EXTENT
@@ -175,9 +181,12 @@ def _rounded_up(dividend: Value | ir.Expression, divisor: Term) -> ir.Expression
 class _Model:
     """Its counts are i64 values of the host, and stop growing far above any that matters."""
 
-    def __init__(self, host: Builder, chain: Chain, uniform: Collection[Value]) -> None:
+    def __init__(self, host: Builder, chain: Chain, uniform: Collection[Value], has_pairings: bool = False) -> None:
         self.host, self.chain, self.uniform = host, chain, uniform
         self.levels = ir.tile_levels(chain.program)
+        self.pairing: analysis.Pairing | None = None
+        if has_pairings and (paired := pair_up(chain.program)):
+            self.pairing, self.levels = analysis.pairings(paired)[0], {**self.levels, **ir.tile_levels(paired)}
         sliced = [node for node in chain.program.grid.body if chain.along(node)]
         self.nodes = list(ir.walk([*chain.work, *sliced]))
         dots = [node for node in self.nodes if isinstance(node, Dot)]
@@ -191,6 +200,7 @@ class _Model:
         grid = {level.axis for level in chain.program.grid.levels if isinstance(level, ir.Tiles)}
         shapes = [grid.intersection(ir.union_axes(load.indices)) for load in self.loads]
         self.paired = {axis for one in shapes for other in shapes if other - one for axis in one - other}
+        self.paired |= grid & {self.pairing.rows, self.pairing.columns} if self.pairing else set()
         """The rows and columns of an outer product, whose tiles reuse what they load."""
         self.own = {chain.axis, *(each.axis for n in chain.work for each in ir.levels(n) if isinstance(each, ir.Tiles))}
 
@@ -242,7 +252,18 @@ class _Model:
             is_wide = functools.reduce(operator.and_, (self.extent(each) > _LINE for each in dot.axes))
             line = call("where", is_wide, self.number(2 * _LINE), _LINE)
             return call("where", is_thin & (axis not in self.dense), self.number(_THIN), line)
-        return _LINE if axis in self.dense else _PAIRED if axis in self.paired else 1
+        size = _LINE if axis in self.dense else _PAIRED if axis in self.paired else 1
+        if self.pairing and axis in (self.pairing.rows, self.pairing.columns):
+            return call("where", self.is_paired_in_tiles, self.number(PAIRED_TILE), size)
+        return size
+
+    @functools.cached_property
+    def is_paired_in_tiles(self) -> Value:
+        assert self.pairing
+        rows, columns, depth = map(self.extent, (self.pairing.rows, self.pairing.columns, self.pairing.depth))
+        is_large = (call("minimum", rows, columns) >= SHORTEST_PAIRED_SIDE) & (depth >= LEAST_PAIRED_DEPTH)
+        tiles = _rounded_up(rows, PAIRED_TILE) * _rounded_up(columns, PAIRED_TILE)
+        return self.host.value(is_large & (tiles >= FEWEST_PAIRED_TILES))
 
     def instances(self) -> Value:
         return self.product(

@@ -114,7 +114,10 @@ class Room:
 
 
 def starting_afresh(new: Builder, loop: Loop, original: Loop, chain: Chain) -> Loop:
-    """`loop`, a copy of `original`, as a part runs it. Each linear carry adds one, for the product of its factors."""
+    """`loop`, a copy of `original`, as a part runs it.
+
+    Each linear carry adds one, for the product of its factors. So does a best that a NaN spoils, for its last winner.
+    """
     carries, extra, body = [], [], ir.Builder(loop.location)
     kinds = [chain.kinds[carry] for carry in original.carries]
     peaks = {kind.peak for kind in kinds if isinstance(kind, Rescaled)}
@@ -134,7 +137,19 @@ def starting_afresh(new: Builder, loop: Loop, original: Loop, chain: Chain) -> L
             inside, one = replace(carry.inside), new.const(1.0, initial.dtype, initial.axes)
             update = body.broadcast(without_terms(body, loop.body, carry, inside, lambda value: value), inside.axes)
             extra.append(Carry(inside, one, update, replace(inside)))
+        elif _keeps_nan(own, chain):
+            found = analysis.classify_carries(loop).values()
+            choice = next(each for each in found if isinstance(each, Selection) and each.best is carry)
+            inside = replace(carry.inside, name="winner")
+            update = body.map("where", choice.condition, body.cast(choice.candidate, inside.dtype), inside)
+            extra.append(Carry(inside, initial, update, replace(inside)))
     return replace(loop, carries=(*carries, *extra), body=(*loop.body, *body.nodes))
+
+
+def _keeps_nan(carry: Carry, chain: Chain) -> bool:
+    """Whether it is a best by `minimum` or `maximum`, which no candidate beats once it has met a NaN."""
+    leads = any(isinstance(kind, Selection) and kind.best is carry for kind in chain.kinds.values())
+    return leads and isinstance(chain.kinds[carry], Fold) and carry.inside.dtype.is_float
 
 
 def combine_carries(
@@ -142,22 +157,39 @@ def combine_carries(
 ) -> dict[Carry, Value]:
     """What each carry holds after `count` parts."""
     own = dict(zip(loop.carries, loads, strict=False))
-    factors, found = iter(loads[len(loop.carries) :]), dict[Carry, Value]()
+    extra, found, winners = iter(loads[len(loop.carries) :]), dict[Carry, Value](), dict[Carry, Value]()
     for carry in loop.carries:
         kind, initial = chain.kinds[carry], now(carry.initial)
         if isinstance(kind, Fold):
             found[carry] = fold(new, kind.op, initial, count, own[carry])
+            if _keeps_nan(carry, chain):
+                winners[carry] = _winner_before_nan(new, kind.op, initial, count, own[carry], next(extra))
         elif isinstance(kind, Selection) and kind.best is carry:
             found[carry] = fold(new, "maximum" if kind.is_largest else "minimum", initial, count, own[carry])
         elif isinstance(kind, Linear):
-            found[carry] = _in_turn(new, initial, count, next(factors), own[carry])
+            found[carry] = _in_turn(new, initial, count, next(extra), own[carry])
     for carry in (carry for carry in loop.carries if carry not in found):
         kind = chain.kinds[carry]
         if isinstance(kind, Selection):
-            found[carry] = own[carry](first_with(new, found[kind.best], count, own[kind.best]))
+            found[carry] = own[carry](
+                winners.get(kind.best) or first_with(new, found[kind.best], count, own[kind.best])
+            )
         elif isinstance(kind, Rescaled):
             found[carry] = _rescaled(new, loop, carry, kind, own, found[kind.peak], count, now)
     return found
+
+
+def _winner_before_nan(new: Builder, op: str, initial: Value, count: Value, best: Loader, winner: Loader) -> Value:
+    """The number of the part that has the last winner."""
+    wide, last = ir.widen(initial.dtype), new.broadcast(count - 1, initial.axes)
+    stop = fold(
+        new, "minimum", last, count, lambda parts: call("where", call("isnan", best(parts).to(wide)), parts, last)
+    )
+
+    def running(parts: Value) -> Value:
+        return new.map("where", parts <= stop, winner(parts), initial)
+
+    return first_with(new, fold(new, op, initial, count, running), count, running)
 
 
 def _in_turn(new: Builder, initial: Value, count: Value, factor: Loader, term: Loader) -> Value:

@@ -55,7 +55,8 @@ class _Writer:
         self.parts = (ir.Range(self.part, self.zero, cut.count, one),) if self.is_parted else ()
         start = self.zero if ir.constant(chain.start) == 0 else chain.start
         if self.is_parted:
-            self.start = new.map("add", self.part * cut.granules * cut.granule, start, name="part_start")
+            # The maximum changes nothing, and shows a backend that the part's indices are in range.
+            self.start = new.map("maximum", self.part * cut.granules * cut.granule + start, start, name="part_start")
             self.stop = new.map("minimum", self.start + cut.granules * cut.granule, chain.stop, name="part_stop")
         self.prefixes: dict[Node, Sequence[Value]] = {}
         """For each scan, the total of the parts before this one."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewheel import ir
 
-from tilewheel_simt.emit import additions, control, exchange, folds, memory, permutations
+from tilewheel_simt.emit import additions, control, exchange, flags, folds, memory, permutations
 from tilewheel_simt.emit.dots import unit_of
 from tilewheel_simt.emit.privatisation import privatised
 from tilewheel_simt.emit.values import Definition, Values
@@ -42,6 +42,8 @@ class Emitter(Values):
                 permutations.sort(self, node)
             case ir.Subgroup():
                 exchange.subgroup(self, node)
+            case ir.Store() if node in self.flags:
+                flags.note(self, node)
             case ir.Store() if stores := self.facts.interleaved.get(node):
                 if node is ir.accesses(self.program, node.memory)[-1]:
                     self.order_before([node])

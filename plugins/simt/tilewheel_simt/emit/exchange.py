@@ -11,6 +11,7 @@ from tilewheel import ir
 from tilewheel.ir import bare
 
 from tilewheel_simt.dialect.code import all_of
+from tilewheel_simt.emit.pairings import each_term
 from tilewheel_simt.emit.values import Values
 from tilewheel_simt.layout.bits import (
     LANE_BITS,
@@ -63,6 +64,9 @@ class Partial:
     def add_own(self) -> None:
         """Takes in the elements that the thread holds."""
         emitter, node = self.emitter, self.node
+        if pairing := emitter.schedule.pairings.get(node):
+            each_term(emitter, pairing, self.layout, self._join)
+            return
         # A sum needs no mask where loads already give zeros.
         is_product = isinstance(node.source, ir.Map) and node.source.op == "mul"
         factors = ir.inputs(node.source) if is_product else (node.source,)

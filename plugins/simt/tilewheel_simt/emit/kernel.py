@@ -9,7 +9,7 @@ from tilewheel import ir
 
 from tilewheel_simt.dialect.code import Code, identifiers
 from tilewheel_simt.dialect.spelling import Entry, Parameter, Space
-from tilewheel_simt.emit import control, grid
+from tilewheel_simt.emit import control, flags, grid
 from tilewheel_simt.emit.cells import stride_name
 from tilewheel_simt.emit.emitter import Emitter
 from tilewheel_simt.emit.privatisation import cell_count
@@ -82,7 +82,8 @@ def print_kernel(emitter: Emitter, name: str) -> Kernel:
         emitter.line(f"const u32 team = thread_position / {threads};")
     declare_shared(emitter)
     emitter.arguments()
-    with emitter.into(emitter.code.place(emitter.program.grid.location)), grid.instances(emitter, grid.Dealing()):
+    body = emitter.code.place(emitter.program.grid.location)
+    with emitter.into(body), flags.reported_last(emitter), grid.instances(emitter, grid.Dealing()):
         control.instance(emitter)
     return assemble(emitter, name, offered, threads * teams * emitter.schedule.growth)
 

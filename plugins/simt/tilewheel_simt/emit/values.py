@@ -86,6 +86,8 @@ class Values(Writer, abc.ABC):
         """Conditions that are known for the whole of the current tiles."""
         self.margins = Margins((), set(), {})
         """What is known of the current instance."""
+        self.flags: dict[ir.Store, tuple[str, Value]] = {}
+        """For the stores by which checks report: the variable that gathers the condition until the end, and that."""
         self.accumulators: dict[Value, Tile] = {}
         """For dots and reductions that only add to a carry: what they add to."""
 

@@ -29,6 +29,7 @@ class Placement:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self._choices: dict[Value, _Choice | None] = {}
+        self._paired = {node.source: pairing for node, pairing in schedule.pairings.items()}
         self._visit(schedule.program.grid.body)
 
     def layout(self, value: Value) -> Layout:
@@ -97,6 +98,9 @@ class Placement:
 
     def _choose(self, node: Value) -> _Choice | None:
         match node:
+            case ir.Map() if node in self._paired:
+                pairing = self._paired[node]
+                return _Choice(self.schedule.paired(pairing), True, None, (node.axes, pairing.columns))
             case ir.Map(args=args):
                 bits = self.schedule.bits
                 return self._best([arg for arg in args if arg.axes and bits(arg.axes) == bits(node.axes)])

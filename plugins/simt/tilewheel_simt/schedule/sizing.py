@@ -18,6 +18,7 @@ from tilewheel_simt.variants.cases import Case, main_accesses
 
 _SERIAL_SIZE = 8
 _ELEMENTS_BESIDE_DOTS, _CHECKS_BESIDE_DOTS = 32, 4
+_PAIRED_THREADS, _PAIRED_BYTES = 128, 128
 _LARGE = 1 << 10
 
 
@@ -137,6 +138,16 @@ class Sizer:
             own = unit.narrowed(shape, 1 << len(set(columns) - set(layout[LANE_BITS:])))
             products[dot] = Product(dot, unit, own, a, b, rows, columns, result.bits([dot.over]), layout)
         return replace(result, products=products)
+
+    def around_pairings(self) -> Schedule:
+        """Each thread takes 8 × 4 pairs, and a step takes a line of the cache from each row."""
+        found = analysis.pairings(self.program)
+        widest = max(side.dtype.bytes for each in found for side in each.sides)
+        self.sizes |= dict.fromkeys(ir.union_axes(each.reduction for each in found), 1)
+        self.sizes |= dict.fromkeys((found[0].rows, found[0].columns), passes.PAIRED_TILE)
+        self.sizes[found[0].depth] = _PAIRED_BYTES // max(widest, 4)
+        self._size_others((threads := min(_PAIRED_THREADS, self.machine.max_threads)) * _ELEMENTS_BESIDE_DOTS)
+        return replace(self.schedule(threads, {}), pairings={each.reduction: each for each in found})
 
     def _share(self, axes: Sequence[Axis], elements: int) -> None:
         """Sizes those of `axes` that are open, so that together they have about `elements`."""

@@ -43,11 +43,15 @@ class PlainUnit(Unit):
     def layout(
         self, shape: MatrixShape, rows: Sequence[Bit], columns: Sequence[Bit], thread_bits: int, whole_rows: bool
     ) -> Layout:
-        # The lowest two bits of both come last, so that a thread's reads are vectors.
-        # Neighbouring lanes share what they read of one side or the other, which halves the time that it takes.
-        lanes = (*rows[2:3], *columns[2:5], *rows[3:4], *columns[5:6])
-        wanted = (*lanes, *rows[4:], *columns[6:], *reversed(rows[:2]), *reversed(columns[:2]))
-        return (*wanted, *[None] * thread_bits)[:thread_bits]
+        return plain_layout(rows, columns, thread_bits)
+
+
+def plain_layout(rows: Sequence[Bit], columns: Sequence[Bit], thread_bits: int) -> Layout:
+    # The lowest two bits of both come last, so that a thread's reads are vectors.
+    # Neighbouring lanes share what they read of one side or the other, which halves the time that it takes.
+    lanes = (*rows[2:3], *columns[2:5], *rows[3:4], *columns[5:6])
+    wanted = (*lanes, *rows[4:], *columns[6:], *reversed(rows[:2]), *reversed(columns[:2]))
+    return (*wanted, *[None] * thread_bits)[:thread_bits]
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Schedule:
     reduced: frozenset[Axis]
     """The axes along which threads have to meet."""
     products: Mapping[Dot, Product] = field(default_factory=dict)
+    pairings: Mapping[ir.Reduce, analysis.Pairing] = field(default_factory=dict)
+    """The reductions that are tiled as plain products are."""
     teams: int = 1
     """How many instances a block runs side by side. If several, each has at most a subgroup, and no shared memory."""
     unrolled: Mapping[ir.Level, int] = field(default_factory=dict)
@@ -96,6 +102,9 @@ class Schedule:
         bits = tuple((axis, log2(self.capacities[axis]) - 1 - at if axis in scanned else at) for axis, at in bits)
         subgroups = sorted(bits[LANE_BITS:], key=lambda bit: (bit[0] in self.reduced, bit in own))
         return (*bits[:LANE_BITS], *subgroups, *[None] * count)[:count]
+
+    def paired(self, pairing: analysis.Pairing) -> Layout:
+        return plain_layout(self.bits([pairing.rows]), self.bits([pairing.columns]), log2(self.threads))
 
     def is_coalesced(self, load: ir.Load, layout: Layout) -> bool:
         """Whether a subgroup that loads in `layout` takes whole 32-byte sectors."""
