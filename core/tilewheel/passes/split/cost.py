@@ -25,7 +25,7 @@ _CELLS_OF_A_SCALAR_STEP, _CELLS_OF_A_WAIT = 32, 2048
 _CELLS_OF_A_SEGMENT = 256
 _CELLS_OF_A_ROUND = 1 << 19
 """That a machine works through while one instance waits for one step's loads."""
-_DEPTH_OF_A_PART = 512
+_DEPTH_OF_A_PART, _TINY_DEPTH = 512, 320
 _ACCURATE_DEPTH = 4096
 _SHARE_OF_A_PRODUCT = 4
 """An instance with dots fills as much of the machine as this many without."""
@@ -78,6 +78,11 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
         fill = max(capacity.instances // _SHARE_OF_A_PRODUCT, 1)
         count = call("minimum", model.number(fill) // instances, length // _DEPTH_OF_A_PART)
         is_worthwhile = (count >= 4) & (length >= _ACCURATE_DEPTH)
+        if capacity.is_wide and any(dot.left.dtype is ir.f32 for dot in model.products):
+            # A step takes so long in this dtype that even a few hundred terms outlast a second launch.
+            is_tiny = (instances * _FEW <= fill) & (length >= _TINY_DEPTH) & (length < _ACCURATE_DEPTH)
+            count = call("where", is_tiny, call("minimum", model.number(fill) // instances, length // _LINE), count)
+            is_worthwhile |= is_tiny
     else:
         cells = model.cells_of_a_step(capacity.is_wide) * length
         if is_serial and not model.pairing:
@@ -89,6 +94,10 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
                 typical = capacity.instances, capacity.instances * (lanes // _LINE if model.is_narrow else _FEW)
         count = call("minimum", model.number(capacity.instances) // instances, cells // _CELLS_OF_A_PART)
         is_worthwhile = (instances * _FEW <= capacity.instances) & (cells >= CELLS_WORTH_A_LAUNCH)
+        if is_serial and model.is_narrow:
+            # A part then has only a few threads. It takes in all parts before it, which limits how many pay.
+            more = call("minimum", model.number(_ROUNDS * capacity.instances), length // capacity.instances)
+            count = call("where", instances <= 1, call("maximum", count, more), count)
         if capacity.is_wide and (model.dense | model.paired).isdisjoint(
             map(ir.level_variable, chain.program.grid.levels)
         ):

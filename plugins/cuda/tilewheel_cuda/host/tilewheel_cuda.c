@@ -12,6 +12,7 @@
 #define MAX_WORKSPACE_BYTES (64 << 20)
 #define MAX_PADDED_BYTES (1ll << 31)
 #define CELLS_WORTH_TRANSPOSING (1 << 18)
+#define CELLS_A_THREAD_WORTH_TRANSPOSING 64
 #define BLOCKS_WORTH_GROWING 64  // for each multiprocessor
 #define CYCLES_WORTH_PADDING 2500
 #define HELPER_BITS 9
@@ -428,16 +429,23 @@ static int pad(const session* s, tw_tensor from, tw_tensor to, int along, int64_
 
 typedef enum { FOR_BOXES_AS_THEY_LIE, FOR_BOXES, IF_TRANSPOSED } copying;
 
-static bool is_to_copy(const session* s, int operand, copying which) {
-  if (which != IF_TRANSPOSED) return is_loaded_in_boxes(s->module->image, operand);
-  const tw_tensor* own = &s->call->operands[operand];
-  if (own->rank < 2 || transposed_dimension(own, own->rank - 1) < 0) return false;
-  const double visits = s->program->visits(s->call, operand);
-  return visits >= CELLS_WORTH_TRANSPOSING && 4 * visits >= cells_of(own);
+static bool is_transposed(const tw_tensor* tensor) {
+  return tensor->rank > 1 && transposed_dimension(tensor, tensor->rank - 1) >= 0;
 }
 
-// Runs a faster kernel on copies of some inputs, if that is possible and pays.
-static bool run_on_copies(session s, copying which, int* result) {
+// Without a copy the call starts `threads`. If they are few, each waits for many loads in turn.
+static bool is_to_copy(const session* s, int operand, copying which, double threads) {
+  if (which != IF_TRANSPOSED) return is_loaded_in_boxes(s->module->image, operand);
+  const tw_tensor* own = &s->call->operands[operand];
+  if (!is_transposed(own)) return false;
+  const double visits = s->program->visits(s->call, operand);
+  const bool is_large = visits >= CELLS_WORTH_TRANSPOSING || visits >= CELLS_A_THREAD_WORTH_TRANSPOSING * threads;
+  return is_large && visits > 0 && 4 * visits >= cells_of(own);
+}
+
+// Runs a faster kernel than `usual` on copies of some inputs, if that is possible and pays.
+static bool run_on_copies(session s, const tw_cuda_kernel* usual, tw_cuda_work work, copying which, int* result) {
+  const double threads = (double)work.clusters * usual->threads * (work.ordered > 1 ? work.ordered : 1);
   const int count = s.program->operand_count;
   const tw_tensor* given = s.call->operands;
   tw_tensor operands[count + 1];
@@ -447,12 +455,13 @@ static bool run_on_copies(session s, copying which, int* result) {
     const tw_tensor* own = memcpy(&operands[index], &given[index], sizeof(tw_tensor));
     const int last = own->rank - 1;
     along[index] = last - (which == FOR_BOXES_AS_THEY_LIE && last > 0 && own->strides[last] != 1 && own->strides[last - 1] == 1);
-    bytes[index] = is_to_copy(&s, index, which) ? lay_out_copy(&operands[index], along[index], total) : 0;
+    bytes[index] = is_to_copy(&s, index, which, threads) ? lay_out_copy(&operands[index], along[index], total) : 0;
   }
   if (!total || total > MAX_PADDED_BYTES || (which != IF_TRANSPOSED && part_bytes(&s))) return false;
   tw_call call = *s.call;
   call.operands = operands, s.call = &call;
-  tw_cuda_work work;
+  // One that the copies would not suit is made for the inputs as they lie.
+  if (!usual->takes_any_strides && !usual->fits(&call, &work)) return false;
   const tw_cuda_kernel* kernel = choose(&s, &work);
   const bool pays = kernel && (which == IF_TRANSPOSED || cycles(&s, kernel, work) > CYCLES_WORTH_PADDING);
   void *workspace, *pool = pays ? tw_cuda_pool(s.gpu, MAX_PADDED_BYTES) : NULL;
@@ -469,8 +478,11 @@ static bool run_on_copies(session s, copying which, int* result) {
 
 static int run_best(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work) {
   int result = 0;
-  for (copying which = FOR_BOXES_AS_THEY_LIE; which <= IF_TRANSPOSED && kernel->takes_any_strides; ++which)
-    if (run_on_copies(*s, which, &result)) return result;
+  for (copying which = FOR_BOXES_AS_THEY_LIE; which < IF_TRANSPOSED && kernel->takes_any_strides; ++which)
+    if (run_on_copies(*s, kernel, work, which, &result)) return result;
+  bool has_transposed = false;
+  for (int index = 0; index < s->program->operand_count; ++index) has_transposed |= is_transposed(&s->call->operands[index]);
+  if (has_transposed && run_on_copies(*s, kernel, work, IF_TRANSPOSED, &result)) return result;
   return run_in_parts(s, kernel, work);
 }
 

@@ -75,7 +75,11 @@ def read(emitter: Values, node: AccessNode, layout: Layout, stem: str, outside: 
 def layout_for(emitter: Values, node: AccessNode, values: Sequence[ir.Value]) -> Layout:
     """Where its values already are, if they are tied to a layout; else the one that suits the memory."""
     axes = ir.union_axes(node.indices)
-    fixed = (emitter.placement.fixed(value) for value in values if value.axes == axes)
+    fixed = (
+        emitter.placement.fixed(value)
+        for value in values
+        if value.axes == axes and node not in emitter.placement.turned
+    )
     return next(filter(None, fixed), None) or emitter.placement.coalesced(node)
 
 

@@ -43,6 +43,8 @@ class Rates:
     registers_for_an_access: float = 0.46
     spill_slowdown: float = 1.4
     cached_instructions: float = 7200.0
+    cold_instruction: float = 2.0
+    """The wait for an instruction that no block has run yet."""
     norm: float = 2.5
     lockstep: float = 0.62
     """How much less things overlap when a multiprocessor has one block, whose threads wait for each other."""
@@ -141,7 +143,7 @@ def times(counts: Counts, rates: Rates = RATES, share: float = 1) -> tuple[dict[
         "first cache": own_rounds * threads / _LANES * lines,
         "second cache": own_rounds * counts.cached_bytes / rates.cached_bytes,
         "memory": moved * share / _MULTIPROCESSORS / rates.memory_bytes,
-        "waiting": idling * waiting,
+        "waiting": idling * waiting + counts.code * rates.cold_instruction,
     }, resident
 
 

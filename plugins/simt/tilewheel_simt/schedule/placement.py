@@ -30,6 +30,8 @@ class Placement:
         self.schedule = schedule
         self._choices: dict[Value, _Choice | None] = {}
         self._paired = {node.source: pairing for node, pairing in schedule.pairings.items()}
+        self.turned: set[ir.Store] = set()
+        """Those whose values are worked out down the columns of transposed operands, and then converted."""
         self._visit(schedule.program.grid.body)
 
     def layout(self, value: Value) -> Layout:
@@ -79,6 +81,16 @@ class Placement:
                     self._choices[merge.result] = self._fixed(merge.then, merge.otherwise)
             elif isinstance(node, Value):
                 self._choices[node] = self._choose(node) if node.axes else None
+            elif isinstance(node, ir.Store) and self._is_turned(node):
+                self.turned.add(node)
+                self._choices[node.value] = self._fixed(node.value)
+
+    def _is_turned(self, store: ir.Store) -> bool:
+        case, value = self.schedule.case, store.value
+        if not case.transposed or case.single or self.schedule.products or isinstance(value, ir.Load):
+            return False
+        is_whole = value.axes == ir.union_axes(store.indices) and not store.memory.mode.adds
+        return is_whole and self.fastest(value) not in (None, case.contiguous_axis(store))
 
     def _visit_loop(self, loop: ir.Loop) -> None:
         carries = [carry for carry in loop.carries if carry.inside.axes]

@@ -35,9 +35,15 @@ def choose_schedule(program: ir.Program, machine: Machine, case: Case, blocking:
 
 
 class Search:
-    """For a program without dots. Unless `shares_subgroups`, an instance has one thread or a whole block."""
+    """For a program without dots. Unless `shares_subgroups`, an instance has one thread or a whole block.
 
-    def __init__(self, program: ir.Program, machine: Machine, case: Case, shares_subgroups: bool = True) -> None:
+    With a `share`, it is for calls that have only so much of the usual number of instances.
+    """
+
+    def __init__(
+        self, program: ir.Program, machine: Machine, case: Case, shares_subgroups: bool = True, share: float = 1
+    ) -> None:
+        self._share = share
         self.sizer = sizer = Sizer(program, machine, case)
         self.workload = Workload(sizer.roomy())
         self.guesser = Guesser(self.workload, case)
@@ -83,7 +89,7 @@ class Search:
         if not (counter := Counter(self.workload, schedule, self.lengths)).is_possible:
             return math.inf
         # The extents of a thin product are taken to be a layer's.
-        judge = cycles if self.sizer.case.single else score
+        judge = functools.partial(cycles, share=self._share) if self.sizer.case.single or self._share < 1 else score
         return judge(counter.counts()) * 16.0 ** max(0, bits - _MOST_ELEMENTS_BITS)
 
     def counter(self, point: Point, lengths: Lengths) -> Counter:
@@ -128,7 +134,7 @@ class Search:
     def provided(self, condition: str) -> Search:
         """The same, for a kernel that has one more condition."""
         case = replace(self.sizer.case, conditions=(*self.sizer.case.conditions, condition))
-        return Search(self.sizer.program, self.sizer.machine, case)
+        return Search(self.sizer.program, self.sizer.machine, case, share=self._share)
 
     def best(self) -> Schedule:
         return self.finished(self.best_point())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewheel import ir, passes
@@ -15,8 +16,9 @@ from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.lengths import SHORT_LOOP
 from tilewheel_simt.schedule.search import Point, Search
 from tilewheel_simt.schedule.sizing import Sizer
+from tilewheel_simt.schedule.small_calls import for_small_calls
 from tilewheel_simt.variants.cases import Case
-from tilewheel_simt.variants.host import host_expressions
+from tilewheel_simt.variants.host import host_expressions, instance_count
 from tilewheel_simt.variants.ladders import ladders
 from tilewheel_simt.variants.streaming import limited, refuse_huge_tiles, streamed
 
@@ -41,9 +43,7 @@ def _privatised(program: ir.Program, machine: Machine) -> Iterator[tuple[Search,
     if not (has_atomics and host.keys() >= {*ir.inputs(program.grid), *found.limits}):
         return
 
-    def steps(levels: Iterable[ir.Tiles | ir.Range]) -> str:
-        return " * ".join(f"steps({host[level.start]}, {host[level.stop]}, 1)" for level in levels)
-
+    steps = functools.partial(instance_count, host=host, sizes={})
     conditions = (
         f"{_PRIVATE_RUN * _FEWEST_RUNS} <= {steps(program.grid.levels)}",
         f"{_PRIVATE_RUN // _FEWEST_RUNS} <= {steps(found.levels)}",
@@ -83,26 +83,40 @@ def _flattened(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, 
 def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
     """For a prepared program without dots: the search for each of its kernels, and what that found."""
     yield from _privatised(program, machine)
-    yield from _flattened(program, machine)
-    program = passes.run_passes(program, [passes.unroll_components])
+    flat = list(_flattened(program, machine))
+    usual = list(_by_class(passes.run_passes(program, [passes.unroll_components]), machine))
+    yield from (*for_small_calls(usual), *flat, *usual)
+
+
+def _by_class(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
     vectors = Sizer(looped := streamed(program, Case(True)), machine, limited(Case(True), looped)).vectors
     is_small = len(list(ir.walk(program))) <= _MOST_NODES
     for ladder in ladders(program, machine, has_vectors=max(vectors.values(), default=1) > 1):
-        kept: list[tuple[Search, Point]] = []
+        kept, guarded = list[tuple[Search, Point]](), set[int]()
         for case in (each for each in ladder if is_small or not each.is_optional):
             search = search_for(program, machine, case)
-            rivals = [(search, search.best_point()), *kept[-1:] * case.is_optional]
+            best = search.best_point()
+            rivals = [(search, best), *kept * case.is_optional]
             own, *longer = (cycles(x.counts(at, case.lengths), share=_CROWDED) for x, at in rivals)
-            is_short = [each for each in case.conditions if each not in ladder[0].conditions]
-            if case.is_aligned and is_short and any(time > _WORTH_SCALARS * own for time in longer):
+            if case.is_aligned and (is_short := _is_short(program, case, ladder[0])):
                 # A short call that is not aligned enough for this kernel might be for those of the longer classes.
-                kept = [(other.provided(f"({is_short[0]}) == 0"), point) for other, point in kept]
-            if all(time > _WORTH_A_KERNEL * own for time in longer):
-                kept.append(_streamed_if_quicker(program, *rivals[0]))
+                for place, time in enumerate(longer):
+                    if time > _WORTH_SCALARS * own and place not in guarded:
+                        kept[place] = kept[place][0].provided(f"({is_short}) == 0"), kept[place][1]
+                        guarded.add(place)
+            if all(time > _WORTH_A_KERNEL * own for time in longer[-1:]):
+                kept.append(_streamed_if_quicker(program, search, best))
         for search, point in reversed(kept):
             if is_small and (search.sizer.case.is_aligned or search.sizer.case.is_dense):
                 yield from _for_short_loops(search, point)
             yield search, point
+
+
+def _is_short(program: ir.Program, case: Case, longest: Case) -> str:
+    """The condition that sets a class apart from the longest of its ladder."""
+    host = host_expressions(program)
+    limits = (f"{host[x.extent]} <= {n}" for x, n in case.limits.items() if x.extent and longest.limits.get(x) != n)
+    return [*(each for each in case.conditions if each not in longest.conditions), *limits, ""][0]
 
 
 def _streamed_if_quicker(program: ir.Program, search: Search, point: Point) -> tuple[Search, Point]:

@@ -163,7 +163,7 @@ class Workload:
         axes, axis = ir.union_axes(node.indices), self._schedule.case.contiguous_axis(node)
         frames: list[Frame] = [(axes, axis)]
         if isinstance(node, ir.Store) and node.value.axes == axes and self._placement.fixed(node.value) is not None:
-            frames = [self._placement.frame(node.value)]
+            frames = frames if node in self._placement.turned else [self._placement.frame(node.value)]
         elif isinstance(node, ir.Load) and analysis.is_copy(node):
             turned = [frame for frame in self._wanted[node] if axis and frame[1] in set(axes) - {axis}]
             self.moves.update((nest, (axes, (axes, axis)), frame) for frame in turned)

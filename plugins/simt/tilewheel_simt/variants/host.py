@@ -13,7 +13,7 @@ They hold 64-bit integers, `+ - * == <=`, `dims[i]`, and calls of these:
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 from tilewheel import ir
 
@@ -47,3 +47,11 @@ def host_expressions(program: ir.Program) -> dict[ir.Value, str]:
             elif node.op in _CALLS:
                 known[node] = f"{node.op}({', '.join(args)})"
     return known
+
+
+def instance_count(
+    levels: Iterable[ir.Tiles | ir.Range], host: Mapping[ir.Value, str], sizes: Mapping[ir.Axis, int]
+) -> str:
+    """Of levels whose bounds the host knows."""
+    steps = {x: sizes.get(x.axis, 1) if isinstance(x, ir.Tiles) else host[x.step] for x in levels}
+    return " * ".join(f"steps({host[x.start]}, {host[x.stop]}, {step})" for x, step in steps.items()) or "1"

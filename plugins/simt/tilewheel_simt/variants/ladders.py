@@ -13,7 +13,7 @@ from tilewheel_simt.machine import Machine
 from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, main_accesses
 from tilewheel_simt.variants.host import host_expressions
 
-_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (16, 32, 64, 128, 512), (4, 16, 32, 64), (4, 16, 32, 256, 2048)
+_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (16, 32, 64, 128, 512), (4, 16, 32, 64, 2048), (4, 16, 32, 256, 2048)
 _SHORT_LOOP = 64
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
@@ -59,6 +59,7 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
         enough = [rung for rung in rungs if row.most is not None and rung.limits[row] >= row.most]
         yield [replace(enough[-1], is_optional=False), *rungs[len(enough) :]] if enough else [base, *rungs]
     yield from _transposed(program, limits)
+    yield from _transposed_stencil(program) if not unbounded else ()
     general = general_case(program, limits)
     yield [
         general,
@@ -78,7 +79,7 @@ def _transposed(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Lad
     host, rows = host_expressions(program), {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles)}
     firsts = [axis for node in loads for axis in node.indices[-2].axes if axis in rows and axis.size is None]
     is_reread = any(len(x.indices) > 1 for x in ir.nodes_of(program, ir.Store)) and reduces
-    # A copy serves a stencil, a gather or a scatter better.
+    # A copy serves a gather or a scatter better.
     is_plain = all(analysis.classify(node).kind is analysis.AccessKind.TENSOR for node in loads)
     is_plain &= max(Counter(node.memory for node in loads).values(), default=0) <= 2 and not analysis.scatters(program)
     if is_plain and all(index.axes for node in loads for index in node.indices[-2:]) and firsts and not is_reread:
@@ -90,6 +91,27 @@ def _transposed(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Lad
             # Of three or more extents, these two are the likely ones to be long.
             lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
             yield [Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths)]
+
+
+def _transposed_stencil(program: ir.Program) -> Iterator[Ladder]:
+    """It is worked out down the columns, as its input lies, and only its results change their layout."""
+    loaded, host = analysis.data_dependent(program), host_expressions(program)
+    loads = [node for node in main_accesses(program) if isinstance(node, ir.Load) and analysis.is_copy(node)]
+    is_repeated = len(loads) > 2 or bool(ir.nodes_of(program, ir.Loop))
+    if not (is_repeated and len({node.memory for node in loads}) == 1 and len(loads[0].indices) > 1):
+        return
+    tiles = {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles) and x.axis.size is None}
+    shapes = {tuple(index.axes for index in node.indices[-2:]) for node in loads}
+    sides = [axis for axes in shapes.pop() if len(axes) == 1 for axis in axes if axis in tiles]
+    is_plain = not (
+        shapes or ir.nodes_of(program, ir.Reduce, ir.Scan, ir.Fold, ir.Atomic) or analysis.scatters(program)
+    )
+    is_plain &= all(loaded.isdisjoint(node.indices) and set(sides) <= set(node.axes) for node in loads)
+    is_plain &= all(each.mode in (ir.Mode.IN, ir.Mode.OUT) for each in program.operands)
+    if is_plain and len(set(sides)) == 2 and all(host.keys() >= set(ir.bounds(tiles[axis])) for axis in sides):
+        are_long = (f"{_SHORT_LOOP} <= steps({host[tiles[x].start]}, {host[tiles[x].stop]}, 1)" for x in sides)
+        lengths, turned = dict.fromkeys(sides, _SIDE * 3 // 2), frozenset([loads[0].memory])
+        yield [Case(False, {}, turned, conditions=tuple(are_long), is_dense=True, lengths=lengths)]
 
 
 def _by_row(base: Case, row: Axis, most: int, needed: Sequence[int], offered: Sequence[int]) -> Ladder:

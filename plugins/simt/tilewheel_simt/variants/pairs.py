@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tilewheel import analysis, ir, passes
 
 from tilewheel_simt.variants.cases import Case
-from tilewheel_simt.variants.host import host_expressions
+from tilewheel_simt.variants.host import host_expressions, instance_count
 from tilewheel_simt.variants.streaming import streamed
 
 _MOST_SIDES = 3
@@ -28,17 +28,14 @@ def paired_case(program: ir.Program) -> tuple[ir.Program, Case] | None:
     if any(axis.size for axis in (*axes, *others)) or any(len(each.sides) > _MOST_SIDES for each in found):
         return None
     rows, columns, depth = (_length(looped, axis, host) for axis in axes)
-    bounds = {level: [host.get(bound) for bound in ir.bounds(level)] for level in looped.grid.levels}
-    if not (rows and columns and depth and all(map(all, bounds.values()))) or ir.boolean in (x.dtype for x in sides):
+    is_known = rows and columns and depth and host.keys() >= set(ir.inputs(looped.grid))
+    if not is_known or any(side.dtype is ir.boolean for side in sides):
         return None
-    tiles = (
-        f"steps({start}, {stop}, {passes.PAIRED_TILE if ir.level_variable(level) in axes else [*step, 1][0]})"
-        for level, (start, stop, *step) in bounds.items()
-    )
+    tiles = instance_count(looped.grid.levels, host, dict.fromkeys(axes, passes.PAIRED_TILE))
     conditions = (
         f"{passes.SHORTEST_PAIRED_SIDE} <= minimum({rows}, {columns})",
         f"{passes.LEAST_PAIRED_DEPTH} <= {depth}",
-        f"{passes.FEWEST_PAIRED_TILES} <= {' * '.join(tiles) or 1}",
+        f"{passes.FEWEST_PAIRED_TILES} <= {tiles}",
     )
     is_fixed_short = (ir.constant(ir.tile_levels(looped)[axes[2]].stop) or ir.MAX_EXTENT) < passes.LEAST_PAIRED_DEPTH
     return None if is_fixed_short else (looped, Case(conditions=conditions))

@@ -6,6 +6,8 @@ from tilewheel import analysis, ir
 
 from tilewheel_simt.variants.host import host_expressions
 
+_MOST_CHANNELS = 4
+
 
 def visits(program: ir.Program) -> dict[ir.GlobalOperand, list[str]]:
     """For inputs of several dimensions: host expressions whose product is about how many cells one load reaches."""
@@ -26,5 +28,7 @@ def visits(program: ir.Program) -> dict[ir.GlobalOperand, list[str]]:
         return [*(host.get(extent, "1") for extent in whole), *(f"steps({', '.join(each)})" for each in bounds)]
 
     inputs = (each for each in program.operands if each.mode is ir.Mode.IN and len(each.shape) > 1)
+    # Planes of a few channels need no copy, since a kernel's lanes go along the dimension before those.
+    inputs = (each for each in inputs if (ir.constant(each.extents[-1]) or ir.MAX_EXTENT) > _MOST_CHANNELS)
     loads = {each: [node for node in ir.accesses(program, each) if isinstance(node, ir.Load)] for each in inputs}
     return {each: most for each, own in loads.items() if (most := max(map(factors, own), key=len, default=[]))}
