@@ -96,3 +96,23 @@ def test_a_recurrence_keeps_its_order():
             out[n] = state
 
     assert form(fading) == ([ir.Tiles], [ir.Range], 0)
+
+
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_loops_over_one_input_are_joined_unless_one_needs_the_other(canonical, is_centred):
+    @kernel
+    def moments(x: f32[M, N], total: Out[f32[M]], squares: Out[f32[M]]):
+        for m in grid(tiles(M)):
+            first = zeros(m)
+            for n in tiles(N):
+                first += x[m, n].sum(n)
+            second = full(2.0, m)
+            for n in tiles(N):
+                second += ((x[m, n] - first if is_centred else x[m, n]) ** 2).sum(n)
+            total[m], squares[m] = first, second
+
+    assert form(moments)[1] == [ir.Tiles] * (1 + is_centred)
+    for x in (data(5, 37), data(3, 0)):
+        total, squares = canonical(moments)(x)
+        np.testing.assert_allclose(total, x.sum(1), 1e-5)
+        np.testing.assert_allclose(squares, 2 + ((x - is_centred * total[:, None]) ** 2).sum(1), 1e-5)

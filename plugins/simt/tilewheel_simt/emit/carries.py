@@ -41,7 +41,7 @@ class Carries:
         self.emitter = emitter
         self.plain: dict[ir.Carry, Tile] = {}
         self.long_sums: list[LongSum] = []
-        self._endings: list[Callable[[], None]] = []
+        self._endings: list[Callable[[], object]] = []
         reductions = {
             carry: node for node, each in emitter.plan.reductions.items() for carry in (each.carry, *each.outer)
         }
@@ -62,6 +62,8 @@ class Carries:
         start = emitter.constant(-0.0, inside.dtype) if is_apart else initial
         tile = self.plain[carry] = emitter.copy(inside.name, start, inside.axes, layout)
         self.long_sums += [LongSum(tile, inside.axes, layout)] * is_long
+        for node in (node for node, own in emitter.plan.shares.items() if own is carry):
+            self._endings.append(Partial(emitter, node, emitter.placement.layout(node.source), tile).finish)
         if is_apart:
             self._endings.append(
                 lambda: emitter.fill(tile, emitter.combined("add", initial, tile), inside.axes, layout)

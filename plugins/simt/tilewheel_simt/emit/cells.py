@@ -106,7 +106,10 @@ class Cells:
             is_fast and not emitter.schedule.products and self.access in emitter.plan.main_accesses
         ) or memory in case.packed:
             self._ask_for_unit_stride(memory)
-        if axis is None or axis.counts_parts:
+        # A value for each row is too little to be worth a condition on the number of rows.
+        main_axes = {each.order for each in map(case.contiguous_axis, emitter.plan.main_accesses) if each}
+        is_minor = axis is not None and axis.order not in main_axes and self._has_fewer_axes
+        if axis is None or axis.counts_parts or (is_minor and not emitter.schedule.products):
             return
         widest = emitter.vector_bits(memory.dtype, emitter.schedule.bits([axis]), registers)[: most and log2(most)]
         for count in range(len(widest), 0, -1) if emitter.asks_for_alignment else ():
@@ -124,6 +127,11 @@ class Cells:
         is_loose = case.is_long(axis) and most is None and emitter.dialect.address
         if is_loose and widest and runs_along(self.access, axis, dimension):
             self.vector, self.is_loose = widest, True
+
+    @property
+    def _has_fewer_axes(self) -> bool:
+        own = set(ir.union_axes(self.access.indices))
+        return any(own < set(ir.union_axes(each.indices)) for each in self.emitter.plan.main_accesses)
 
     def _ask_for_unit_stride(self, memory: ir.GlobalOperand) -> None:
         self.unit_dimension = self.emitter.schedule.case.dimension(memory)

@@ -131,7 +131,7 @@ def reduce(emitter: Values, node: ir.Reduce) -> None:
     if carried and is_apart:
         emitter.fill(carried, emitter.combined("add", carried, partial.tile), node.axes, layout)
     if not carried:
-        emitter.bind(node, layout, partial.finish())
+        emitter.bind(node, layout, partial.tile if node in emitter.plan.shares else partial.finish())
 
 
 def scan(emitter: Values, node: ir.Scan) -> None:

@@ -15,7 +15,7 @@ _LINE_BYTES = 128
 
 def _meets(emitter: Values, node: ir.Node) -> bool:
     """Whether the block's subgroups wait for each other there."""
-    if not isinstance(node, ir.Reduce | ir.Scan) or node in emitter.accumulators:
+    if not isinstance(node, ir.Reduce | ir.Scan) or node in emitter.accumulators or node in emitter.plan.shares:
         return False
     over = node.over if isinstance(node, ir.Reduce) else (node.over,)
     return any(bit and bit[0] in over for bit in emitter.placement.layout(node.source)[LANE_BITS:])

@@ -13,9 +13,9 @@ from tilewheel_simt.schedule.approximation import approximate_values, exponents
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.margins import Margins, find_margins
 from tilewheel_simt.schedule.placement import Placement
-from tilewheel_simt.schedule.sums import long_products, long_sums
+from tilewheel_simt.schedule.sums import long_products, long_sums, rescaled_shares
 from tilewheel_simt.schedule.tiling import Schedule
-from tilewheel_simt.variants.cases import main_accesses
+from tilewheel_simt.variants.cases import AccessNode, main_accesses
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,11 @@ class Plan:
     spellings: Mapping[Value, str]
     """Where the dialect has a more fitting key than the name of the operation."""
     reductions: Mapping[ir.Reduce, Gathering]
+    shares: Mapping[ir.Reduce, ir.Carry]
+    """The reductions whose threads meet only when that carry's loop ends."""
     long_sums: Set[ir.Carry]
     long_products: Set[ir.Carry]
-    main_accesses: Set[ir.Node]
+    main_accesses: Set[AccessNode]
     siblings: Mapping[ir.Fold, list[ir.Fold]]
     margins: Margins | None
     walking: Set[analysis.Source]
@@ -62,10 +64,16 @@ class Plan:
                 approximate.add(node)
             elif node.op == "div" and node.args[1].axes != node.axes:
                 spellings[node] = "div_by_common" if node in approximate else "exact_div_by_common"
-        sums = carried_reductions(program), long_sums(program), long_products(program)
+        placement = Placement(schedule)
+        sums = (
+            carried_reductions(program),
+            rescaled_shares(program, placement),
+            long_sums(program),
+            long_products(program),
+        )
         found = approximate, spellings, *sums, set(main_accesses(program))
         facts, siblings = Facts(schedule), ir.fold_siblings(program)
         loops = (node.over for node in ir.nodes_of(program, ir.Loop) if isinstance(node.over, ir.Tiles | ir.Range))
         walking = analysis.Dependence(program).on(map(ir.level_variable, loops))
         moving = find_margins(facts), walking, analysis.scatters(program)
-        return Plan(schedule, Placement(schedule), facts, ir.users(program), region, *found, siblings, *moving)
+        return Plan(schedule, placement, facts, ir.users(program), region, *found, siblings, *moving)

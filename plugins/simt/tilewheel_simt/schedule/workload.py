@@ -16,6 +16,7 @@ from tilewheel.ir import Axis, Value
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.margins import find_margins
 from tilewheel_simt.schedule.placement import Frame, Placement
+from tilewheel_simt.schedule.sums import rescaled_shares
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.cases import AccessNode
 from tilewheel_simt.variants.levels import GridLevel, gathered_levels, ordered_levels
@@ -75,6 +76,7 @@ class Workload:
         self._carried: dict[ir.Node, int] = {
             node: 1 + len(each.outer) for node, each in carried_reductions(program).items()
         }
+        self._carried |= dict.fromkeys(rescaled_shares(program, self._placement), 1)
         self._siblings = ir.fold_siblings(program)
         nests = {node: _nest(around) for node, around in ir.walk_nested(program.grid.body)}
         for node in reversed(nests):

@@ -13,7 +13,11 @@ from tilewheel_simt.machine import Machine
 from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, main_accesses
 from tilewheel_simt.variants.host import host_expressions
 
-_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (16, 32, 64, 128, 512), (4, 16, 32, 64, 2048), (4, 16, 32, 256, 2048)
+_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (
+    (16, 32, 64, 128, 512),
+    (4, 16, 32, 64, 512, 2048),
+    (4, 16, 32, 256, 2048),
+)
 _SHORT_LOOP = 64
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
