@@ -14,7 +14,7 @@ _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
 ISA_FLAGS = {
     "baseline": (),
     "avx2": (*_AVX2, "-mtune=haswell"),
-    "avx512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mtune=skylake-avx512"),
+    "avx512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mtune=cascadelake"),
     "neon": (),
 }
 ARCHS = {
