@@ -5,6 +5,8 @@ import pytest
 
 # The verifier runs after each pass, here and in the builds that tests start.
 os.environ.setdefault("TILEWHEEL_VERIFY", "1")
+# Most calls here are small, and are meant for the GPU kernels that large ones take.
+os.environ.setdefault("TILEWHEEL_NO_SMALL_KERNELS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)

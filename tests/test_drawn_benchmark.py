@@ -69,3 +69,26 @@ def test_a_drawn_call_fills_an_h100(family, seed):
     steps = explained(family, seed)
     assert max(step.explanation.blocks for step in steps) >= H100_MULTIPROCESSORS
     assert not [remark.reason for step in steps for remark in step.remarks if "not split" in remark.reason]
+
+
+@pytest.mark.parametrize("seed", [8177, 8123])
+def test_many_distances_are_tiled_as_a_product_is(seed):
+    found = explained("kmeans_assign", seed)[0].explanation
+    assert "pairs from shared memory" in found.path and found.blocks >= H100_MULTIPROCESSORS
+
+
+@pytest.mark.parametrize(
+    ("family", "seed", "axis", "size"), [("rms_norm_backward", 9560, "N", 16), ("edge_scores", 8305, "F", 512)]
+)
+def test_neither_a_short_unaligned_row_nor_an_odd_number_of_rows_takes_a_longer_class(family, seed, axis, size):
+    assert explained(family, seed)[-1].explanation.tiles[axis] == size
+
+
+def test_a_small_call_has_more_threads(monkeypatch):
+    def threads():
+        (found,) = (step.explanation for step in explained("cross_entropy", 8270))
+        return found.blocks * found.threads
+
+    usual = threads()
+    monkeypatch.delenv("TILEWHEEL_NO_SMALL_KERNELS")
+    assert threads() >= 8 * usual

@@ -129,6 +129,22 @@ def test_selections_recurrences_and_guarded_sums_are_split(monkeypatch):
             np.testing.assert_allclose(got, expected, 1e-5)
 
 
+@pytest.mark.parametrize("spoiled", [0, 20, 34, 50, 99])
+def test_the_best_so_far_stops_at_a_nan_in_any_part(monkeypatch, spoiled):
+    @kernel
+    def highest(x: f32[N], peak: Out[f32[()]], place: Out[i32[()]]):
+        best, where_best = -inf, -1
+        for i in range(N):
+            best, where_best = maximum(best, x[i]), where(x[i] > best, i, where_best)
+        peak[()], place[()] = best, where_best
+
+    for x in (np.arange(100, dtype="f"), -np.arange(100, dtype="f")):
+        x[spoiled] = np.nan
+        with splitting(monkeypatch, 3):
+            peak, place = tw.interpret(highest)(x)
+        assert np.isnan(peak) and place == (x[:spoiled].argmax() if spoiled else -1)
+
+
 def test_a_carry_of_no_known_kind_is_left_alone():
     @kernel
     def chaotic(x: f32[N], out: Out[f32[()]]):
@@ -207,7 +223,8 @@ def product(a: f32[M, K], b: f32[K, N], out: Out[f32[M, N]]):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "count"), [(4096, 4096, 4096, 1), (192, 192, 1024, 1), (192, 192, 65536, 2), (2048, 2048, 2**20, 2)]
+    ("m", "n", "k", "count"),
+    [(4096, 4096, 4096, 1), (192, 192, 256, 1), (64, 64, 512, 2), (192, 192, 65536, 2), (2048, 2048, 2**20, 2)],
 )
 def test_the_extents_of_a_call_decide(m, n, k, count):
     sequence = prepare(trace(product), find_target("cuda")[1])

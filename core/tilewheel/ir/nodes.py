@@ -402,6 +402,7 @@ class Threads:
     count: int
 
 
+GridLevel = Tiles | Range
 Level = Tiles | Range | While | Threads
 
 

@@ -24,7 +24,7 @@ from tilewheel.passes.expand import (
     place_of_extreme,
 )
 from tilewheel.passes.find_dots import find_dots
-from tilewheel.passes.flatten import flatten_channels
+from tilewheel.passes.flatten import flatten_channels, unroll_read_channels
 from tilewheel.passes.hoist import hoist_dot_scales, hoist_dot_sides, hoist_invariants, invariant_nodes, load_early
 from tilewheel.passes.lift import lift_loop
 from tilewheel.passes.limbs import split_wide_integers
@@ -102,6 +102,7 @@ __all__ = [
     "unbounded_axes",
     "unroll_axis",
     "unroll_components",
+    "unroll_read_channels",
     "unroll_short_loops",
     "vectorize_loops",
     "widen_range",

@@ -18,12 +18,9 @@ def flatten_channels(program: Program) -> tuple[Program, dict[GlobalOperand, Glo
 
     It is right for calls whose channels are dense, and whose merged extents are i32s.
     """
-    wanted = [each for each in program.operands if len(each.shape) > 1 and ir.constant(each.extents[-1]) in _CHANNELS]
-    if not wanted or analysis.beyond_tiles(program) or any(each.mode.adds for each in program.operands):
+    if not (wanted := _with_channels(program)):
         return None
-    program = simplify(ir.rewrite(_with_channels_inside(program), _unrolled))
-    for axis in ir.union_axes(node.indices[-1] for each in wanted for node in ir.accesses(program, each)):
-        program = (_length(program, axis) in _CHANNELS and unroll_axis(program, axis)) or program
+    program = _without_channel_axes(program, wanted)
     wanted = [each for each in wanted if all(_is_plain(program, node) for node in ir.accesses(program, each))]
     if not wanted or ir.nodes_of(program, ir.Loop):
         return None
@@ -43,6 +40,26 @@ def flatten_channels(program: Program) -> tuple[Program, dict[GlobalOperand, Glo
 
     program, operands = ir.rewrite(program, rule), tuple(flat.get(each, each) for each in program.operands)
     return simplify(replace(program, operands=operands, prelude=(*program.prelude, *prelude.nodes))), flat
+
+
+def unroll_read_channels(program: Program) -> Program:
+    """Where pixels are read and planes are written, writes the channels out, so that every access runs along a row."""
+    wanted, rank = _with_channels(program), max((len(each.shape) for each in program.operands), default=0)
+    is_split = all(each.mode is ir.Mode.IN for each in wanted) and any(len(each.shape) == rank for each in wanted)
+    return _without_channel_axes(program, wanted) if is_split else program
+
+
+def _with_channels(program: Program) -> list[GlobalOperand]:
+    if analysis.beyond_tiles(program) or any(each.mode.adds for each in program.operands):
+        return []
+    return [each for each in program.operands if len(each.shape) > 1 and ir.constant(each.extents[-1]) in _CHANNELS]
+
+
+def _without_channel_axes(program: Program, operands: Sequence[GlobalOperand]) -> Program:
+    program = simplify(ir.rewrite(_with_channels_inside(program), _unrolled))
+    for axis in ir.union_axes(node.indices[-1] for each in operands for node in ir.accesses(program, each)):
+        program = (_length(program, axis) in _CHANNELS and unroll_axis(program, axis)) or program
+    return program
 
 
 def _steps(level: ir.Level) -> range:

@@ -9,7 +9,8 @@ import tilewheel as tw
 from tilewheel import Exclusive, Out, dims, f32, grid, kernel, rsqrt, scratch, tiles
 from tilewheel.testing import check, check_reference
 
-SIMT = runpy.run_path(str(Path(__file__).parents[2] / "simt/tests/simt_cases.py"))
+SIMT_FILE = str(Path(__file__).parents[2] / "simt/tests/simt_cases.py")
+SIMT = runpy.run_path(SIMT_FILE)
 STENCILS = runpy.run_path(str(Path(__file__).parents[2] / "simt/tests/simt_stencils.py"))
 M, N = dims("M N")
 
@@ -17,6 +18,11 @@ M, N = dims("M N")
 @pytest.mark.parametrize("case", [*SIMT["MAPPED"], *SIMT["ATTENTIONS"]], ids=str)
 def test_matches_the_interpreter(on_gpu, case):
     (check_reference if case.reference else check)(case, on_gpu(case.kernel))
+
+
+@pytest.mark.parametrize("name", SIMT["SMALL"])
+def test_small_calls(on_gpu, name, monkeypatch):
+    runpy.run_path(SIMT_FILE)["check_small"](name, on_gpu, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", range(16))

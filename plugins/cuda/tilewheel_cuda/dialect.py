@@ -104,7 +104,9 @@ class Cuda(Dialect):
         return [f'extern "C" __global__ void {bounds} {entry.name}(\n    {parameters}) {{', *shared]
 
     def signature(self, entry: Entry) -> list[str]:
-        return [*self.head(entry, f"__launch_bounds__({entry.threads})"), "if (tw_follow()) return;", "tw_lead();"]
+        # Without the second bound ptxas saves registers, by putting each load of an unrolled loop off until its use.
+        bounds = f"{entry.threads}, {entry.resident}" if entry.resident else entry.threads
+        return [*self.head(entry, f"__launch_bounds__({bounds})"), "if (tw_follow()) return;", "tw_lead();"]
 
     def cast(self, value: str, source: DType, target: DType) -> str:
         if source in (ir.i8, ir.u8) and target is ir.f32:

@@ -11,7 +11,8 @@ import tilewheel_msl
 from tilewheel import Dim, Out, f32, grid, kernel, tiles
 from tilewheel.testing import check, check_reference
 
-SIMT = runpy.run_path(str(Path(__file__).parents[2] / "simt/tests/simt_cases.py"))
+SIMT_FILE = str(Path(__file__).parents[2] / "simt/tests/simt_cases.py")
+SIMT = runpy.run_path(SIMT_FILE)
 STENCILS = runpy.run_path(str(Path(__file__).parents[2] / "simt/tests/simt_stencils.py"))
 N = Dim("N")
 
@@ -20,6 +21,12 @@ N = Dim("N")
 @pytest.mark.sample(2)
 def test_matches_the_interpreter(compiled, case):
     (check_reference if case.reference else check)(case, compiled(case.kernel))
+
+
+@pytest.mark.parametrize("name", SIMT["SMALL"])
+@pytest.mark.sample(2)
+def test_small_calls(compiled, name, monkeypatch):
+    runpy.run_path(SIMT_FILE)["check_small"](name, compiled, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", range(48))

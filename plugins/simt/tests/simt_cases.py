@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import tilewheel as tw
 from tilewheel import Accumulate, Exclusive, Out, bf16, dims, exp, f32, grid, i32, kernel, tiles, zeros
-from tilewheel.testing import Case
+from tilewheel.testing import Case, check
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 PLAIN = runpy.run_path(str(BENCHMARKS / "plain_kernels.py"))
@@ -226,6 +226,29 @@ def affinities(a: bf16[2, M, K], b: bf16[2, K, N], weights: f32[K], width: f32[M
         out[g, m, n] = (gap * gap * weights[:]).sum(K) + (1 + gap).min(K)
 
 
+@kernel
+def column_energies(x: f32[M, N], out: Out[f32[M]]):
+    for m in grid(tiles(M)):
+        out[m] = (x[m, :] ** 2).sum(N)
+
+
+@kernel
+def planes(image: tw.u8[M, N, 3], out: Out[bf16[3, M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[:, m, n] = image[m, n, :] - tw.indices(3)
+
+
+@kernel
+def pooled_online(scores: f32[M, N], values: f32[M, N, 8], out: Out[f32[M, 8]]):
+    for m in grid(range(M)):
+        peak, total, sums = f32.min, 0.0, zeros(8)
+        for n in tiles(N):
+            higher = tw.maximum(peak, scores[m, n].max(n))
+            weights, fade = exp(scores[m, n] - higher), exp(peak - higher)
+            peak, total, sums = higher, total * fade + weights.sum(n), sums * fade + (weights * values[m, n, :]).sum(n)
+        out[m, :] = sums / total
+
+
 def masked_at_first(draw):
     scores = draw.floats(2, 9001)
     scores[0, :8000] = -np.inf
@@ -284,6 +307,13 @@ MAPPED = [
     case("moving_average", "ragged", floats((70, 37))),
     *(case("laplacian", f"{h}x{w}", floats((h, w))) for h, w in ((40, 4), (19, 24), (9, 524), (9, 523))),
     case("laplacian", "transposed", lambda d: [d.floats(50, 70).T]),
+    case("laplacian", "transposed and wide", lambda d: [d.floats(131, 77).T]),
+    case(smoothed, "transposed", lambda d: [d.floats(67, 150).T, d.floats(3)]),
+    case(column_energies, "transposed", lambda d: [d.floats(70_001, 67).T]),
+    *(case(planes, str(n), bytes_of(5, n, 3)) for n in (77, 528)),
+    case(planes, "offset", lambda d: [bytes_of(5 * 528 * 3 + 1)(d)[0][1:].reshape(5, 528, 3)]),
+    *(case(pooled_online, str(n), floats((3, n), (3, n, 8))) for n in (5, 1001)),
+    *(case("unit_rows", str(n), floats((3, n))) for n in (1593, 5007, 8193)),
     case("max_pool", "odd", floats((2, 11, 71))),
     *(case("middle_sum", str(m), floats((2, m, 40 + m % 2), dtype=bf16)) for m in (3, 60, 301)),
     *(case("unit_rows", str(n), floats((77, n))) for n in (3, 7, 16, 40, 128)),
@@ -328,6 +358,8 @@ MAPPED = [
         for edit in EDITS[name]
     ),
 ]
+SMALL = ["laplacian-9x524", "max_pool-odd", "pooled_online-1001", "sign_changes-4104", "middle_sum-301"]
+"""Those of them to run again with the kernels for small calls."""
 ATTENTIONS = [
     Case(edit, "", each, floats(*[(1, 200, 128)] * 3, dtype=bf16), None) for edit, each in EDITS["attention"].items()
 ]
@@ -377,6 +409,13 @@ def grid_order(x: f32[M, N], out: Exclusive[f32[N]]):
 
 
 SUMS = [whole_sum, carried_tiles, nested_sums, running_sums, any_order, grid_order]
+
+
+def check_small(name, compile, monkeypatch):
+    """Call it on a fresh run of this file, whose kernels have not been compiled."""
+    monkeypatch.delenv("TILEWHEEL_NO_SMALL_KERNELS")
+    (found,) = (each for each in MAPPED if each.name == name)
+    check(found, compile(found.kernel))
 
 
 def check_tenths(summing, last_of, rows):

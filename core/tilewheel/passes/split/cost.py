@@ -21,6 +21,7 @@ _THIN = 8
 """With no more rows than this, a product is taken to be cut into instances of as many columns."""
 _CELLS_OF_A_PART = 8192
 CELLS_WORTH_A_LAUNCH = 65536
+_CELLS_WORTH_A_SPARE_LAUNCH = 1 << 25
 _CELLS_OF_A_SCALAR_STEP, _CELLS_OF_A_WAIT = 32, 2048
 _CELLS_OF_A_SEGMENT = 256
 _CELLS_OF_A_ROUND = 1 << 19
@@ -65,6 +66,7 @@ class Cut:
     typical_instances: tuple[int, int]
     """Of a launch without the parts, and of one with them."""
     has_few_rows: bool
+    is_wide: bool
 
 
 def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Value]) -> Cut:
@@ -105,6 +107,14 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
             rounds = call("minimum", model.number(_ROUNDS * capacity.instances) // instances, capacity.instances)
             count = call("maximum", count, call("minimum", rounds, cells // CELLS_WORTH_A_LAUNCH))
             is_worthwhile |= (instances <= capacity.instances) & (cells >= _ROUNDS * CELLS_WORTH_A_LAUNCH)
+            if model.may_be_transposed:
+                # A tile would then take many rows at once, and the call does not wait to find out.
+                count = call(
+                    "maximum",
+                    count,
+                    call("minimum", model.number(_FEW * capacity.instances) // instances, cells // _CELLS_OF_A_PART),
+                )
+                is_worthwhile |= cells * instances >= _CELLS_WORTH_A_SPARE_LAUNCH
         if model.pairing:
             is_worthwhile |= model.is_paired_in_tiles & (2 * instances <= capacity.instances)
     if capacity.is_eager:
@@ -127,7 +137,9 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
     is_worthwhile = (is_worthwhile | is_deep) & (count > 1) & fits
     dense = _dense_axes(ir.nodes_of(chain.program, ir.Store)) if model.products else model.dense | model.paired
     numbers = host.value(is_worthwhile), host.cast(count, ir.i32), host.cast(granules, ir.i32)
-    return Cut(*numbers, granule, bool(model.products), dense, typical, not (is_serial and model.is_narrow))
+    return Cut(
+        *numbers, granule, bool(model.products), dense, typical, not (is_serial and model.is_narrow), capacity.is_wide
+    )
 
 
 @dataclass(frozen=True)
@@ -218,6 +230,13 @@ class _Model:
         """Whether the chain is of `range` loops over tiles. A backend can make tiles of one that walks along rows."""
         are_ranges = all(isinstance(x, ir.Loop) and isinstance(x.over, ir.Range) for x in self.chain.work)
         return are_ranges and any(self.dense.intersection(ir.union_axes(load.indices)) for load in self.loads)
+
+    @property
+    def may_be_transposed(self) -> bool:
+        """Whether it only reduces an array of three or more dimensions, of which the grid takes the last but one."""
+        grid = set(map(ir.level_variable, self.chain.program.grid.levels))
+        rows = (load.indices[-2].axes for load in self.loads if len(load.indices) > 2)
+        return not self.chain.spread and any(axes and grid.issuperset(axes) for axes in rows)
 
     @property
     def is_narrow(self) -> bool:

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 
 from tilewheel import analysis, ir
 from tilewheel.analysis import Fold, Linear, Rescaled, Selection
-from tilewheel.ir import Builder, Carry, Loop, Term, Value, call
+from tilewheel.ir import Builder, Carry, GridLevel, Loop, Term, Value, call
 from tilewheel.passes.recurrences import stepped, without_terms
 from tilewheel.passes.split.chains import REDUCTION_OF, Chain, maps_before
 from tilewheel.passes.steps import scratch_like
 
-GridLevel = ir.Tiles | ir.Range
 Along = GridLevel | ir.Axis
 """A level of the grid, or a whole axis."""
 Loader = Callable[[Value], Value]
@@ -69,6 +68,7 @@ class Room:
     """Scratch for one value of each part of each instance."""
 
     scratch: ir.Scratch
+    levels: Sequence[GridLevel]
     cells: Sequence[Along]
     has_parts_first: bool
 
@@ -89,11 +89,11 @@ class Room:
         scratch = scratch_like(f"{value.name or 'partial'}_parts", value.dtype, extents, value.location)
         scratch = replace(scratch, ends_narrow=ends_narrow)
         host.emit(ir.Allocate(scratch, location=value.location))
-        return Room(scratch, cells, has_parts_first)
+        return Room(scratch, levels, cells, has_parts_first)
 
-    def save(self, new: Builder, levels: Sequence[GridLevel], part: Term, value: Value) -> None:
+    def save(self, new: Builder, part: Term, value: Value) -> None:
         """Of the instances that find the same value, the first does."""
-        lacking = [each for each in levels if isinstance(each, ir.Tiles) and each.axis not in value.axes]
+        lacking = [each for each in self.levels if isinstance(each, ir.Tiles) and each.axis not in value.axes]
         firsts = (call("eq", new.index(level.axis, "start"), level.start) for level in lacking)
         indices = self._indices(new, part)
         new.branch(

@@ -91,7 +91,11 @@ class _Writer:
         rows *= self.cut.has_few_rows and not (self.cut.has_products and ir.nodes_of([grid], Dot))
         loops = [loop for loop in ir.nodes_of([grid], Loop) if self.is_parted and not ir.nodes_of(loop.body, Loop)]
         long = [x.over.axis for x in loops if isinstance(x.over, ir.Tiles) and x.over.start is self.start]
-        axes = {axis: replace(axis, size=1) for axis in rows if axis not in self.cut.dense}
+        axes = {
+            axis: replace(axis, size=1, typical=1 if self.cut.is_wide else None)
+            for axis in rows
+            if axis not in self.cut.dense
+        }
         copy = ir.Clone(axes | {axis: replace(axis, typical=CELLS_WORTH_A_LAUNCH) for axis in long}).node(grid)
         assert isinstance(copy, ir.Grid)
         return copy
@@ -124,7 +128,7 @@ class _Writer:
             # The parts lie side by side, unless the result's own cells do.
             is_dense = any(axis in self.cut.dense or axis.extent for axis in value.axes)
             room = partials.Room.allocate(self.host, value, levels, self.cut.count, is_dense, dims, ends_narrow)
-            room.save(self.new, levels, self.part, value)
+            room.save(self.new, self.part, value)
             self.rooms.setdefault(unit, []).append(room)
 
     def loaders(self, unit: Node) -> list[partials.Loader]:

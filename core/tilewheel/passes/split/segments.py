@@ -206,7 +206,7 @@ class _Writer:
             loop = replace(loop, over=replace(loop.over, start=start, stop=stop))
             for value in ir.results(new.emit(partials.starting_afresh(new, loop, self.loop, self.chain))):
                 self.rooms.append(room := partials.Room.allocate(self.host, value, self.others, cut.slots, True))
-                room.save(new, self.others, slot, value)
+                room.save(new, slot, value)
 
         launch = self.each_item(lambda is_listed: call("where", is_listed, new.load(self.head, _COUNT), 0), work)
         self.host.emit(launch)

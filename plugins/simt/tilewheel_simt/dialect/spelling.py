@@ -56,6 +56,8 @@ class Entry:
     """The used ones that have an `attribute`."""
     threads: int
     shared_bytes: int
+    resident: int | None = None
+    """How few blocks on a multiprocessor will do. None leaves that to the compiler."""
 
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewheel import analysis, ir
+from tilewheel.ir import GridLevel
 
 from tilewheel_simt.emit import control
 from tilewheel_simt.emit.additions import add_gathered
@@ -17,7 +18,6 @@ from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.levels import (
     MOST_RUNS,
-    GridLevel,
     gathered_levels,
     group_levels,
     ordered_levels,

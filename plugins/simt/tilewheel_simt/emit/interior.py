@@ -9,7 +9,7 @@ from tilewheel import analysis, ir
 
 from tilewheel_simt.emit.values import Values
 
-_LONGEST_COPIED = 48
+_LONGEST_COPIED, _FEWEST_STEPS = 48, 3
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ def interior(emitter: Values, loop: ir.Loop) -> Interior | None:
     dots = [node for node in nodes if isinstance(node, ir.Dot) and case.is_aligned]
     depths = {x.over for x in dots if not all(emitter.is_zero_past_end(side, x.over) for side in (x.left, x.right))}
     masks_dot = any(level.axis in dot.axes or (dot.over is level.axis and dot.over in depths) for dot in dots)
-    is_long = case.is_long(level.axis) or (
-        case.is_dense and level.axis.typical is not None and not emitter.plan.margins
-    )
+    lengths = [level.axis.typical or 0, *(n for axis, n in case.lengths.items() if axis.order == level.axis.order)]
+    has_steps = max(lengths) >= _FEWEST_STEPS * emitter.schedule.sizes[level.axis]
+    is_long = case.is_long(level.axis) or (case.is_dense and has_steps and not emitter.plan.margins)
     masks_row = is_long and len(nodes) <= _LONGEST_COPIED
     if not (masks_dot or masks_row):
         return None

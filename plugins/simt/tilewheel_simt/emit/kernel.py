@@ -107,6 +107,7 @@ def assemble(
         passed,
         threads,
         arena.bytes,
+        schedule.resident,
     )
     head = Code(items=list((signature or dialect.signature)(entry)))
     head.items += [

@@ -41,16 +41,20 @@ def read(emitter: Values, node: AccessNode, layout: Layout, stem: str, outside: 
     width = 1 << len(cells.vector)
     vector = dialect.vector_type(dtype, width)
     if cells.is_loose:
-        lines, are_whole = emitter.names.fresh("lines"), emitter.names.fresh("are_whole")
+        lines, is_plain = emitter.names.fresh("lines"), emitter.names.fresh("is_plain")
         emitter.line(f"{vector} {lines}[{1 << len(cells.starts)}];")
-        emitter.line(f"bool {are_whole} = true;")
+        emitter.line(f"bool {is_plain} = true;")
         with emitter.each(cells.starts, cells.base) as at:
-            emitter.line(f"{are_whole} &= {all_of(cells.is_whole(at))};")
+            is_begun = all_of(cells.is_begun(at))
+            emitter.line(f"{is_plain} &= {f'!({is_begun}) || ' * bool(is_begun)}({all_of(cells.is_whole(at))});")
             own = f"{lines}[{gather(at[bit] for bit in cells.starts)}]"
-        # In the usual case no branch stands between one line and the next, so all are on their way at once.
-        with emitter.when([are_whole]):
+        # Unless a line is cut or misplaced, no branch stands between one and the next, so all are on their way at once.
+        with emitter.when([is_plain]):
             with emitter.each(cells.starts, cells.base) as at:
-                emitter.assign(own, line(at))
+                if is_begun:
+                    emitter.assign(own, dialect.vector(dtype, [fill] * width))
+                with emitter.when(cells.is_begun(at)):
+                    emitter.assign(own, line(at))
             emitter.line("} else {")
             with emitter.each(cells.starts, cells.base) as at:
                 emitter.assign(own, dialect.vector(dtype, list(map(element, cells.positions(at)))))

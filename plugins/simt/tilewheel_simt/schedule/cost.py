@@ -43,8 +43,8 @@ class Rates:
     registers_for_an_access: float = 0.46
     spill_slowdown: float = 1.4
     cached_instructions: float = 7200.0
-    cold_instruction: float = 2.0
-    """The wait for an instruction that no block has run yet."""
+    cold_instruction: float = 3.0
+    """The wait for an instruction that no block has run yet. It is a guess."""
     norm: float = 2.5
     lockstep: float = 0.62
     """How much less things overlap when a multiprocessor has one block, whose threads wait for each other."""

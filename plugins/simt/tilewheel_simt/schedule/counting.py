@@ -124,6 +124,8 @@ class Counter:
         if each["exchanged"][nest] or workload.barriers[nest] or self.schedule.case.long_axis:
             return 1
         room = _UNROLLED_INSTRUCTIONS / (1 + each["arithmetic"][nest] + 4 * each["accesses"][nest])
+        # In a segment each step waits twice: for an index, and for what that picks.
+        room *= 2 if nest[-1] in workload.segments and workload.waits[nest] > 1 and self.schedule.teams > 1 else 1
         return 1 << max(0, int(math.log2(min(_MOST_UNROLLED, room, self._steps(nest[-1:]) / 4))))
 
     def counts(self) -> Counts:

@@ -9,13 +9,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewheel import analysis, ir
-from tilewheel.ir import Axis, Value
+from tilewheel.ir import Axis, GridLevel, Value
 
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.schedule.workload import Access, Workload
 from tilewheel_simt.variants.cases import Case
 from tilewheel_simt.variants.host import host_expressions
-from tilewheel_simt.variants.levels import GridLevel
 
 _TYPICAL_CELLS, _TYPICAL_TERMS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 1 << 29, 16, 1024
 SHORT_LOOP = 40

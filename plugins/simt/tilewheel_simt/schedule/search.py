@@ -129,11 +129,16 @@ class Search:
 
     def finished(self, point: Point) -> Schedule:
         counter = self.counter(point, self.lengths)
-        return replace(counter.schedule, unrolled=counter.unrolled)
+        schedule, workload = counter.schedule, self.workload
+        # A window's loads find their cells in the first cache, and many large blocks hide each other's waits.
+        waits = counter.unrolled and not (workload.program.shared or any(map(workload.windows, workload.accesses)))
+        waits = waits and not (workload.segments and schedule.threads > _BLOCK)
+        resident = 1 if schedule.teams > 1 else ir.MAX_THREADS // schedule.threads
+        return replace(schedule, unrolled=counter.unrolled, resident=resident if waits else None)
 
-    def provided(self, condition: str) -> Search:
-        """The same, for a kernel that has one more condition."""
-        case = replace(self.sizer.case, conditions=(*self.sizer.case.conditions, condition))
+    def provided(self, *conditions: str) -> Search:
+        """The same, for a kernel that has more conditions."""
+        case = replace(self.sizer.case, conditions=(*self.sizer.case.conditions, *conditions))
         return Search(self.sizer.program, self.sizer.machine, case, share=self._share)
 
     def best(self) -> Schedule:

@@ -17,7 +17,7 @@ from tilewheel_simt.schedule.lengths import SHORT_LOOP
 from tilewheel_simt.schedule.search import Point, Search
 from tilewheel_simt.schedule.sizing import Sizer
 from tilewheel_simt.schedule.small_calls import for_small_calls
-from tilewheel_simt.variants.cases import Case
+from tilewheel_simt.variants.cases import Case, is_open
 from tilewheel_simt.variants.host import host_expressions, instance_count
 from tilewheel_simt.variants.ladders import ladders
 from tilewheel_simt.variants.streaming import limited, refuse_huge_tiles, streamed
@@ -28,7 +28,7 @@ _MOST_NODES = 1000
 """A larger program gets no kernels for short classes, each of which would take long to compile."""
 _WORTH_A_KERNEL, _WORTH_SCALARS = 1.2, 2.5
 """How many times slower the next longer class has to be: for a class to have a kernel, and to do without vectors."""
-_STREAMED_ROW = 1024
+_STREAMED_ROW, _FEW_TILES = 1024, 32
 _CROWDED = 8
 """Classes are compared with this many times the instances, since those that fill the machine show what is wasted."""
 
@@ -84,7 +84,9 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
     """For a prepared program without dots: the search for each of its kernels, and what that found."""
     yield from _privatised(program, machine)
     flat = list(_flattened(program, machine))
-    usual = list(_by_class(passes.run_passes(program, [passes.unroll_components]), machine))
+    usual = list(
+        _by_class(passes.run_passes(program, [passes.unroll_components, passes.unroll_read_channels]), machine)
+    )
     yield from (*for_small_calls(usual), *flat, *usual)
 
 
@@ -156,6 +158,10 @@ def _for_short_loops(search: Search, point: Point) -> Iterator[tuple[Search, Poi
 
 
 def search_for(program: ir.Program, machine: Machine, case: Case) -> Search:
+    if case.transposed and (narrowed := [x for x in ir.tile_levels(program) if x.size and is_open(x)]):
+        program = ir.with_axes(program, {axis: replace(axis, size=None, typical=None) for axis in narrowed})
+        # Its instances were counted a row at a time.
+        program = replace(program, grid=replace(program.grid, typical=_FEW_TILES))
     looped = streamed(program, case)
     refuse_huge_tiles(looped, machine)
     typical = {axis: axis.typical for axis in passes.unbounded_axes(program) if axis.typical}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,12 +16,16 @@ _FEW_THREADS = 4096
 """That a small call would start of a kernel for large ones."""
 _QUICKEST = 1000
 """The cycles of a kernel that only loads and stores."""
-_WORTH_A_KERNEL, _WORTH_A_SHORT_KERNEL, _WORTH_TAKING = 1.5, 1.25, 1.3
+_WORTH_A_KERNEL, _WORTH_A_SHORT_KERNEL, _WORTH_TAKING = 1.5, 1.15, 1.3
+_MOST_IDLE = 8
+"""A loop's tile may be this many times as long as the loop."""
 _MOST_KERNELS, _MOST_NODES = 2, 400
 
 
 def for_small_calls(usual: Sequence[tuple[Search, Point]]) -> list[tuple[Search, Point]]:
     """Kernels for the classes whose small calls are slowest. They have no vectors, and so serve all dense calls."""
+    if os.environ.get("TILEWHEEL_NO_SMALL_KERNELS"):
+        return []
     found = [(x, x.counter(point, x.lengths).counts()) for x, point in usual if _may_gain(x, point)]
     found = [(search, counts) for search, counts in found if _share(counts) < 1]
     slowest: dict[object, tuple[Search, Counts]] = {}
@@ -47,7 +52,13 @@ def _with_more_threads(search: Search, counts: Counts) -> Iterator[tuple[Search,
         share *= 2
     schedule = small.schedule(best)
     instances = instance_count(program.grid.levels, host_expressions(program), schedule.sizes)
-    yield small.provided(f"{instances} <= {round(share * own.rounds * schedule.teams)}"), best
+    host, loops = host_expressions(program), (x.over for x in ir.nodes_of(program, ir.Loop))
+    fills = (
+        f"{schedule.sizes[x.axis] // _MOST_IDLE} <= steps({host[x.start]}, {host[x.stop]}, 1)"
+        for x in loops
+        if isinstance(x, ir.Tiles) and host.keys() >= set(ir.bounds(x))
+    )
+    yield small.provided(f"{instances} <= {round(share * own.rounds * schedule.teams)}", *fills), best
 
 
 def _share(counts: Counts) -> float:

@@ -75,6 +75,8 @@ class Schedule:
     """How many instances a block runs side by side. If several, each has at most a subgroup, and no shared memory."""
     unrolled: Mapping[ir.Level, int] = field(default_factory=dict)
     """For some loops, how many steps' loads are to be on their way at once."""
+    resident: int | None = None
+    """If set, so many blocks may share all of a multiprocessor's registers, which those loads need."""
     growth: int = 1
     """How many times as many teams the host may give a block, since small blocks start too slowly if they are many."""
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tilewheel import analysis, ir
 from tilewheel.analysis import carried_reductions
-from tilewheel.ir import Axis, Value
+from tilewheel.ir import Axis, GridLevel, Value
 
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.margins import find_margins
@@ -19,7 +19,7 @@ from tilewheel_simt.schedule.placement import Frame, Placement
 from tilewheel_simt.schedule.sums import rescaled_shares
 from tilewheel_simt.schedule.tiling import Schedule
 from tilewheel_simt.variants.cases import AccessNode
-from tilewheel_simt.variants.levels import GridLevel, gathered_levels, ordered_levels
+from tilewheel_simt.variants.levels import gathered_levels, ordered_levels
 
 Nest = tuple[ir.Level, ...]
 """The loops around a node."""

@@ -72,6 +72,11 @@ class Case:
         return max(steady or index.axes, key=lambda axis: axis.order, default=None)
 
 
+def is_open(axis: Axis) -> bool:
+    """Whether its tiles may have any size. A split's choice of one row does not bind a transposed case."""
+    return axis.size is None or axis.size == axis.typical == 1
+
+
 def main_accesses(program: ir.Program) -> list[AccessNode]:
     """Those that move with the most levels and axes, and so with the most bytes."""
     dependence = analysis.Dependence(program)

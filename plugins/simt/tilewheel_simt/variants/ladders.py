@@ -10,7 +10,7 @@ from tilewheel import analysis, ir, passes
 from tilewheel.ir import Axis
 
 from tilewheel_simt.machine import Machine
-from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, main_accesses
+from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, is_open, main_accesses
 from tilewheel_simt.variants.host import host_expressions
 
 _SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (
@@ -21,7 +21,7 @@ _SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (
 _SHORT_LOOP = 64
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
-_MANY_ROWS = 1024
+_MANY_ROWS, _SPLIT_ROWS = 1024, 64
 _SIDE, _LONG_ROW, _VERY_LONG_ROW = 512, 4096, 32768
 
 Ladder = list[Case]
@@ -59,9 +59,17 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
             assert row.extent
             is_long = (f"{min(_LONG_ROW, max(classes, default=0))} <= {host_expressions(program)[row.extent]}",)
             base = replace(base, conditions=is_long, long_axis=row, lengths={row: _VERY_LONG_ROW})
+            if not base.is_aligned and has_vectors:
+                # These are too long to be held, and would leave most of a very long row's tile empty.
+                is_medium = (*is_long, f"{host_expressions(program)[row.extent]} <= {MOST_HELD}")
+                lengths = {row: _typical(MOST_HELD)}
+                rungs.insert(
+                    0, replace(base, conditions=is_medium, lengths=lengths, streamed_row=row, is_optional=True)
+                )
         base = replace(base, streamed_row=row)
-        enough = [rung for rung in rungs if row.most is not None and rung.limits[row] >= row.most]
-        yield [replace(enough[-1], is_optional=False), *rungs[len(enough) :]] if enough else [base, *rungs]
+        enough = [rung for rung in rungs if row.most is not None and rung.limits.get(row, 0) >= row.most]
+        shorter = rungs[rungs.index(enough[-1]) + 1 :] if enough else rungs
+        yield [replace(enough[-1], is_optional=False) if enough else base, *shorter]
     yield from _transposed(program, limits)
     yield from _transposed_stencil(program) if not unbounded else ()
     general = general_case(program, limits)
@@ -79,21 +87,23 @@ def _transposed(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Lad
     """For matrices that are read once, and down whose many columns a tile can reach."""
     reduces = bool(ir.nodes_of(program, ir.Reduce))
     loads = [node for node in main_accesses(program) if analysis.is_copy(node)]
+    loads = [node for node in loads if not any(axis.counts_parts for axis in ir.union_axes(node.indices))]
     loads = [node for node in loads if len(node.indices) == 2 or (reduces and len(node.indices) > 2)]
     host, rows = host_expressions(program), {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles)}
-    firsts = [axis for node in loads for axis in node.indices[-2].axes if axis in rows and axis.size is None]
-    is_reread = any(len(x.indices) > 1 for x in ir.nodes_of(program, ir.Store)) and reduces
+    firsts = [axis for node in loads for axis in node.indices[-2].axes if axis in rows and is_open(axis)]
+    is_reread = any(len(ir.union_axes(x.indices)) > 1 for x in ir.nodes_of(program, ir.Store)) and reduces
     # A copy serves a gather or a scatter better.
     is_plain = all(analysis.classify(node).kind is analysis.AccessKind.TENSOR for node in loads)
     is_plain &= max(Counter(node.memory for node in loads).values(), default=0) <= 2 and not analysis.scatters(program)
     if is_plain and all(index.axes for node in loads for index in node.indices[-2:]) and firsts and not is_reread:
         level = rows[firsts[0]]
         if host.keys() >= set(ir.bounds(level)):
-            least = _MANY_ROWS // (len(loads[0].indices) - 1)
+            least = _SPLIT_ROWS if level.axis.size else _MANY_ROWS // (len(loads[0].indices) - 1)
             are_many = f"{least} <= steps({host[level.start]}, {host[level.stop]}, 1)"
             turned = frozenset(node.memory for node in loads)
             # Of three or more extents, these two are the likely ones to be long.
             lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
+            lengths |= {level.axis: _SPLIT_ROWS * 4} if level.axis.size else {}
             yield [Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths)]
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from tilewheel import analysis, ir, passes
-
-GridLevel = ir.Tiles | ir.Range
+from tilewheel.ir import GridLevel
 
 MOST_RUNS = 256
 """Atomic adds to one cell of an `Accumulate` operand. The roundings of more f32 ones could come to 10⁻⁵."""
