@@ -311,6 +311,8 @@ MAPPED = [
     case(smoothed, "transposed", lambda d: [d.floats(67, 150).T, d.floats(3)]),
     case(column_energies, "transposed", lambda d: [d.floats(70_001, 67).T]),
     *(case(planes, str(n), bytes_of(5, n, 3)) for n in (77, 528)),
+    case(planes, "transposed", lambda d: [bytes_of(5, 3, 528)(d)[0].transpose(0, 2, 1)]),
+    case(column_energies, "transposed and tall", lambda d: [d.floats(1030, 1027).T]),
     case(planes, "offset", lambda d: [bytes_of(5 * 528 * 3 + 1)(d)[0][1:].reshape(5, 528, 3)]),
     *(case(pooled_online, str(n), floats((3, n), (3, n, 8))) for n in (5, 1001)),
     *(case("unit_rows", str(n), floats((3, n))) for n in (1593, 5007, 8193)),

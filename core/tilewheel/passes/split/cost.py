@@ -21,7 +21,7 @@ _THIN = 8
 """With no more rows than this, a product is taken to be cut into instances of as many columns."""
 _CELLS_OF_A_PART = 8192
 CELLS_WORTH_A_LAUNCH = 65536
-_CELLS_WORTH_A_SPARE_LAUNCH = 1 << 25
+_CELLS_WORTH_A_SPARE_LAUNCH = 3 << 24
 _CELLS_OF_A_SCALAR_STEP, _CELLS_OF_A_WAIT = 32, 2048
 _CELLS_OF_A_SEGMENT = 256
 _CELLS_OF_A_ROUND = 1 << 19
@@ -109,12 +109,10 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
             is_worthwhile |= (instances <= capacity.instances) & (cells >= _ROUNDS * CELLS_WORTH_A_LAUNCH)
             if model.may_be_transposed:
                 # A tile would then take many rows at once, and the call does not wait to find out.
-                count = call(
-                    "maximum",
-                    count,
-                    call("minimum", model.number(_FEW * capacity.instances) // instances, cells // _CELLS_OF_A_PART),
-                )
-                is_worthwhile |= cells * instances >= _CELLS_WORTH_A_SPARE_LAUNCH
+                is_large = cells * instances >= _CELLS_WORTH_A_SPARE_LAUNCH
+                spare = call("minimum", model.number(_FEW * capacity.instances) // instances, cells // _CELLS_OF_A_PART)
+                count = call("where", is_large & (instances >= _LINE), call("maximum", count, spare), count)
+                is_worthwhile |= is_large
         if model.pairing:
             is_worthwhile |= model.is_paired_in_tiles & (2 * instances <= capacity.instances)
     if capacity.is_eager:
@@ -233,9 +231,9 @@ class _Model:
 
     @property
     def may_be_transposed(self) -> bool:
-        """Whether it only reduces an array of three or more dimensions, of which the grid takes the last but one."""
+        """Whether it only reduces an array of which the grid takes the last dimension but one."""
         grid = set(map(ir.level_variable, self.chain.program.grid.levels))
-        rows = (load.indices[-2].axes for load in self.loads if len(load.indices) > 2)
+        rows = (load.indices[-2].axes for load in self.loads if len(load.indices) > 1)
         return not self.chain.spread and any(axes and grid.issuperset(axes) for axes in rows)
 
     @property

@@ -429,8 +429,10 @@ static int pad(const session* s, tw_tensor from, tw_tensor to, int along, int64_
 
 typedef enum { FOR_BOXES_AS_THEY_LIE, FOR_BOXES, IF_TRANSPOSED } copying;
 
+// Where a row's cells lie close together, reading them as they are costs less than a copy.
 static bool is_transposed(const tw_tensor* tensor) {
-  return tensor->rank > 1 && transposed_dimension(tensor, tensor->rank - 1) >= 0;
+  const int last = tensor->rank - 1;
+  return last > 0 && tensor->strides[last] * tensor->element_bytes > 8 && transposed_dimension(tensor, last) >= 0;
 }
 
 // Without a copy the call starts `threads`. If they are few, each waits for many loads in turn.

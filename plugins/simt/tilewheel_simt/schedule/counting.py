@@ -98,6 +98,8 @@ class Counter:
         is_masked = any(schedule.capacities[axis] not in (1, axis.extent and axis.size) for axis in ragged)
         self._add(access.nest, masked=count * is_masked)
         written = count * runs * max(run, _SECTOR) * schedule.threads * schedule.teams / ir.SUBGROUP_SIZE
+        # Each piece of a sector takes its own turn at a cell that many add to.
+        written *= 2 if node in self.workload.scatters and run < _SECTOR else 1
         runs, run = _runs([*strides.values(), *teams], size, _SECTOR)
         # Later steps find the rest of a sector in the first cache.
         loops = [ir.level_variable(x) for x in access.nest[-1:] if isinstance(x, ir.Tiles | ir.Range)]

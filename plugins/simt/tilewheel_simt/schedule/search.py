@@ -131,7 +131,8 @@ class Search:
         counter = self.counter(point, self.lengths)
         schedule, workload = counter.schedule, self.workload
         # A window's loads find their cells in the first cache, and many large blocks hide each other's waits.
-        waits = counter.unrolled and not (workload.program.shared or any(map(workload.windows, workload.accesses)))
+        waits = bool(counter.unrolled or workload.segments)
+        waits = waits and not (workload.program.shared or any(map(workload.windows, workload.accesses)))
         waits = waits and not (workload.segments and schedule.threads > _BLOCK)
         resident = 1 if schedule.teams > 1 else ir.MAX_THREADS // schedule.threads
         return replace(schedule, unrolled=counter.unrolled, resident=resident if waits else None)

@@ -62,6 +62,7 @@ class Workload:
         """The axes whose tiles are full where it matters."""
         self.segments = [x for x in found if x not in program.grid.levels and not self._loaded.isdisjoint(ir.bounds(x))]
         """The loops whose bounds are loaded."""
+        self.scatters = analysis.scatters(program)
         self.has_loops = bool(ir.nodes_of(program, ir.Loop))
         self.instructions: Counter[tuple[Nest, Spread]] = Counter()
         self.accesses: list[Access] = []

@@ -71,6 +71,7 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
         shorter = rungs[rungs.index(enough[-1]) + 1 :] if enough else rungs
         yield [replace(enough[-1], is_optional=False) if enough else base, *shorter]
     yield from _transposed(program, limits)
+    yield from _planar(program, limits)
     yield from _transposed_stencil(program) if not unbounded else ()
     general = general_case(program, limits)
     yield [
@@ -104,7 +105,21 @@ def _transposed(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Lad
             # Of three or more extents, these two are the likely ones to be long.
             lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
             lengths |= {level.axis: _SPLIT_ROWS * 4} if level.axis.size else {}
-            yield [Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths)]
+            case = Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths)
+            (across,), extent = loads[0].indices[-1].axes[-1:], loads[0].memory.extents[-1]
+            if reduces and not lengths and not limits and extent in host and ir.constant(extent) is None:
+                # Where the rows are long they are few, and each needs many threads.
+                long = {level.axis: 2 * _MANY_ROWS, across: _VERY_LONG_ROW}
+                yield [replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long)]
+            yield [case]
+
+
+def _planar(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Ladder]:
+    """For pixels whose channels lie in planes, and are read one by one."""
+    loads = [node for node in main_accesses(program) if analysis.is_copy(node) and len(node.indices) > 2]
+    lasts = [ir.constant(end) for node in loads for end in (node.indices[-1], node.memory.extents[-1])]
+    if loads and None not in lasts and all(node.indices[-2].axes for node in loads):
+        yield [Case(True, limits, frozenset(node.memory for node in loads))]
 
 
 def _transposed_stencil(program: ir.Program) -> Iterator[Ladder]:
