@@ -59,10 +59,12 @@ def test_a_result_that_is_slightly_off_fails():
 @pytest.mark.full
 def test_the_strategy_shrinks():
     quiet = settings(derandomize=True, database=None, max_examples=5000, suppress_health_check=list(HealthCheck))
-    # Attention's capped scores have one too, and its lines cannot go one at a time.
-    found = find(
-        random_kernels(), lambda kernel: "tanh(" in kernel.source and "fade" not in kernel.source, settings=quiet
-    )
+
+    def has_tanh(kernel):
+        """Not in a product or in phases, whose lines cannot go one at a time."""
+        return "tanh(" in kernel.source and " @ " not in kernel.source and kernel.source.count("grid(") == 1
+
+    found = find(random_kernels(), has_tanh, settings=quiet)
     assert len(found.source.partition("@kernel\n")[2].splitlines()) <= 4 and max(found.extents.values(), default=0) <= 3
 
 

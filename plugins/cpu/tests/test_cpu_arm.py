@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from tilewheel.testing import CASES
+from tilewheel.testing import CASES, GRADIENT_CASES
 from tilewheel.testing.packages import build_package
 
 from devtools import arm
@@ -78,12 +78,12 @@ SUITE = ("--pyargs", "tilewheel.testing.test_conformance", "--backend", "cpu:neo
 
 @pytest.mark.full
 def test_the_conformance_suite():
-    assert passed(WITH_BOTH_DOTS, *SUITE) == len(CASES)
+    assert passed(WITH_BOTH_DOTS, *SUITE) == len(CASES) + len(GRADIENT_CASES)
 
 
 @pytest.mark.full
 def test_the_products_of_the_conformance_suite_with_no_dot_instruction():
-    assert passed(PLAIN, *SUITE, "-k", "product") == sum("product" in str(case) for case in CASES)
+    assert passed(PLAIN, *SUITE, "-k", "product") == sum("product" in str(case) for case in (*CASES, *GRADIENT_CASES))
 
 
 @pytest.mark.full

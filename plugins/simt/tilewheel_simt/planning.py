@@ -37,7 +37,7 @@ def plan(program: ir.Program, machine: Machine, has_own_products: bool = False) 
     kernels: list[Kernel] = []
     for printer in _printers(program, machine, has_own_products):
         kernel = printer(f"{program.symbol}_{len(kernels)}")
-        if not any(set(earlier.conditions) <= set(kernel.conditions) for earlier in kernels):
+        if kernel and not any(set(earlier.conditions) <= set(kernel.conditions) for earlier in kernels):
             kernels.append(kernel)
     return kernels
 
@@ -79,20 +79,23 @@ def _has_scaling_units(program: ir.Program, machine: Machine) -> bool:
     return all(is_scaled_by_unit(node) for node in ir.nodes_of(program, ir.Dot) if node.scales)
 
 
-def _printers(program: ir.Program, machine: Machine, has_own_products: bool) -> Iterator[Callable[[str], Kernel]]:
-    """One for each kernel, the fastest first. It takes the kernel's name."""
+def _printers(
+    program: ir.Program, machine: Machine, has_own_products: bool
+) -> Iterator[Callable[[str], Kernel | None]]:
+    """One for each kernel, the fastest first. It takes the kernel's name, and gives None if the chip has no room."""
     if ir.nodes_of(program, ir.Dot):
         for case in thin_cases(program, machine, has_own_products):
             search = search_for(passes.reduce_thin_dots(program, case.single), machine, case)
             yield functools.partial(print_searched, search.best())
         aligned = dot_cases(program)
         for case in aligned * (not has_own_products):
-            yield functools.partial(_print_with_dots, program, machine, case)
+            yield functools.partial(_print_if_fitting, program, machine, case)
         if analysis.is_chained(program) and has_whole_lines(program):
             # Only odd views come to the last kernel, so it has small tiles, which compile in a fraction of the time.
             sizes = {name: min(getattr(machine.blocking, name), _RARE_TILE) for name in ("rows", "columns")}
             machine = replace(machine, blocking=replace(machine.blocking, **sizes))
-        yield functools.partial(_print_with_dots, program, machine, general_case(program, aligned[-1].limits))
+        general = [general_case(program, case.limits) for case in reversed(aligned)]
+        yield functools.partial(_print_with_dots, program, machine, general)
         return
     if paired := paired_case(program):
         yield functools.partial(_print, Sizer(paired[0], machine, paired[1]).around_pairings())
@@ -116,20 +119,26 @@ def print_searched(schedule: Schedule, name: str) -> Kernel:
     return _fitting([kernel], schedule.program, schedule.machine)
 
 
-def _print_with_dots(program: ir.Program, machine: Machine, case: Case, name: str) -> Kernel:
-    """The kernel with the largest tiles that fit."""
+def _print_with_dots(program: ir.Program, machine: Machine, cases: Iterable[Case], name: str) -> Kernel:
+    """The first that fits, with the largest tiles that do."""
+    return _fitting((kernel for case in cases for kernel in _shrinking(program, machine, case, name)), program, machine)
 
-    def kernels() -> Iterator[Kernel]:
-        for longest in LONGEST_DOT_AXES:
-            looped, blockings = streamed(program, case, longest), list(machine.blocking.shrinking())
-            refuse_huge_tiles(looped, machine)
-            bounded = limited(case, looped, longest)
-            for blocking in blockings:
-                chosen = choose_schedule(looped, machine, bounded, blocking)
-                if product_registers(chosen) <= blocking.registers or blocking is blockings[-1]:
-                    yield _print(chosen, name)
 
-    return _fitting(kernels(), program, machine)
+def _print_if_fitting(program: ir.Program, machine: Machine, case: Case, name: str) -> Kernel | None:
+    return next(
+        (x for x in _shrinking(program, machine, case, name) if x.entry.shared_bytes <= machine.shared_bytes), None
+    )
+
+
+def _shrinking(program: ir.Program, machine: Machine, case: Case, name: str) -> Iterator[Kernel]:
+    for longest in LONGEST_DOT_AXES:
+        looped, blockings = streamed(program, case, longest), list(machine.blocking.shrinking())
+        refuse_huge_tiles(looped, machine)
+        bounded = limited(case, looped, longest)
+        for blocking in blockings:
+            chosen = choose_schedule(looped, machine, bounded, blocking)
+            if product_registers(chosen) <= blocking.registers or blocking is blockings[-1]:
+                yield _print(chosen, name)
 
 
 def _fitting(kernels: Iterable[Kernel], program: ir.Program, machine: Machine) -> Kernel:
