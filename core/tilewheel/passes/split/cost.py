@@ -36,6 +36,9 @@ _ROUNDS = 4
 _FEW = 8
 """Instances are few if so many times as many would fit."""
 
+Verdict = tuple[ir.Expression, ir.Expression]
+"""How many parts, and whether they pay."""
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -73,48 +76,16 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
     model = _Model(host, chain, uniform, capacity.is_wide)
     length = model.length(chain.start, chain.stop)
     room = model.number(_MOST_SCRATCH_BYTES) // call("maximum", model.bytes_of_a_part(), 1) if chain.stages else None
-    instances = call("maximum", model.instances(), 1)
     is_serial = capacity.is_wide and not model.products and model.is_serial
     typical = max(capacity.instances // _FEW // 4, 1), capacity.instances
-    if model.products:
-        fill = max(capacity.instances // _SHARE_OF_A_PRODUCT, 1)
-        count = call("minimum", model.number(fill) // instances, length // _DEPTH_OF_A_PART)
-        is_worthwhile = (count >= 4) & (length >= _ACCURATE_DEPTH)
-        if capacity.is_wide and any(dot.left.dtype is ir.f32 for dot in model.products):
-            # A step takes so long in this dtype that even a few hundred terms outlast a second launch.
-            is_tiny = (instances * _FEW <= fill) & (length >= _TINY_DEPTH) & (length < _ACCURATE_DEPTH)
-            count = call("where", is_tiny, call("minimum", model.number(fill) // instances, length // _LINE), count)
-            is_worthwhile |= is_tiny
-    else:
-        cells = model.cells_of_a_step(capacity.is_wide) * length
-        if is_serial and not model.pairing:
-            # The steps of a `range` over tiles run one after another, so a narrow tile leaves most threads idle.
-            lanes = _LANES // (_FEW if chain.spread else 1)
-            own = call("maximum", call("minimum", model.width() // model.cells_of_a_lane, lanes), 1)
-            instances = _rounded_up(instances * own, lanes)
-            if len(ir.nodes_of(chain.work, ir.Loop)) == len(chain.work):
-                typical = capacity.instances, capacity.instances * (lanes // _LINE if model.is_narrow else _FEW)
-        count = call("minimum", model.number(capacity.instances) // instances, cells // _CELLS_OF_A_PART)
-        is_worthwhile = (instances * _FEW <= capacity.instances) & (cells >= CELLS_WORTH_A_LAUNCH)
-        if is_serial and model.is_narrow:
-            # A part then has only a few threads. It takes in all parts before it, which limits how many pay.
-            more = call("minimum", model.number(_ROUNDS * capacity.instances), length // capacity.instances)
-            count = call("where", instances <= 1, call("maximum", count, more), count)
-        if capacity.is_wide and (model.dense | model.paired).isdisjoint(
-            map(ir.level_variable, chain.program.grid.levels)
-        ):
-            # Several rounds of long parts end more evenly than one, in which some instances may find no room.
-            rounds = call("minimum", model.number(_ROUNDS * capacity.instances) // instances, capacity.instances)
-            count = call("maximum", count, call("minimum", rounds, cells // CELLS_WORTH_A_LAUNCH))
-            is_worthwhile |= (instances <= capacity.instances) & (cells >= _ROUNDS * CELLS_WORTH_A_LAUNCH)
-            if model.may_be_transposed:
-                # A tile would then take many rows at once, and the call does not wait to find out.
-                is_large = cells * instances >= _CELLS_WORTH_A_SPARE_LAUNCH
-                spare = call("minimum", model.number(_FEW * capacity.instances) // instances, cells // _CELLS_OF_A_PART)
-                count = call("where", is_large & (instances >= _LINE), call("maximum", count, spare), count)
-                is_worthwhile |= is_large
-        if model.pairing:
-            is_worthwhile |= model.is_paired_in_tiles & (2 * instances <= capacity.instances)
+    instances, lanes = call("maximum", model.instances(), 1), _LANES // (_FEW if chain.spread else 1)
+    if is_serial and not model.pairing:
+        # The steps of a `range` over tiles run one after another, so a narrow tile leaves most threads idle.
+        own = call("maximum", call("minimum", model.width() // model.cells_of_a_lane, lanes), 1)
+        instances = _rounded_up(instances * own, lanes)
+        if len(ir.nodes_of(chain.work, ir.Loop)) == len(chain.work):
+            typical = capacity.instances, capacity.instances * (lanes // _LINE if model.is_narrow else _FEW)
+    count, is_worthwhile = (_parts_of_products if model.products else _parts)(model, capacity, instances, length)
     if capacity.is_eager:
         count, is_worthwhile = call("minimum", length, 3), length > 0
     is_deep: Term = False
@@ -138,6 +109,43 @@ def cut(host: Builder, chain: Chain, capacity: Capacity, uniform: Collection[Val
     return Cut(
         *numbers, granule, bool(model.products), dense, typical, not (is_serial and model.is_narrow), capacity.is_wide
     )
+
+
+def _parts_of_products(model: _Model, capacity: Capacity, instances: ir.Expression, length: Value) -> Verdict:
+    fill = model.number(max(capacity.instances // _SHARE_OF_A_PRODUCT, 1))
+    count = call("minimum", fill // instances, length // _DEPTH_OF_A_PART)
+    is_worthwhile = (count >= 4) & (length >= _ACCURATE_DEPTH)
+    if not (capacity.is_wide and any(dot.left.dtype is ir.f32 for dot in model.products)):
+        return count, is_worthwhile
+    # A step takes so long in this dtype that even a few hundred terms outlast a second launch.
+    is_tiny = (instances * _FEW <= fill) & (length >= _TINY_DEPTH) & (length < _ACCURATE_DEPTH)
+    return call("where", is_tiny, call("minimum", fill // instances, length // _LINE), count), is_worthwhile | is_tiny
+
+
+def _parts(model: _Model, capacity: Capacity, instances: ir.Expression, length: Value) -> Verdict:
+    cells, fill = model.cells_of_a_step(capacity.is_wide) * length, model.number(capacity.instances)
+    count = call("minimum", fill // instances, cells // _CELLS_OF_A_PART)
+    is_worthwhile = (instances * _FEW <= fill) & (cells >= CELLS_WORTH_A_LAUNCH)
+    if not capacity.is_wide:
+        return count, is_worthwhile
+    if model.is_serial and model.is_narrow:
+        # A part then has only a few threads. It takes in all parts before it, which limits how many pay.
+        more = call("minimum", _ROUNDS * fill, length // fill)
+        count = call("where", instances <= 1, call("maximum", count, more), count)
+    if (model.dense | model.paired).isdisjoint(map(ir.level_variable, model.chain.program.grid.levels)):
+        # Several rounds of long parts end more evenly than one, in which some instances may find no room.
+        rounds = call("minimum", _ROUNDS * fill // instances, fill)
+        count = call("maximum", count, call("minimum", rounds, cells // CELLS_WORTH_A_LAUNCH))
+        is_worthwhile |= (instances <= fill) & (cells >= _ROUNDS * CELLS_WORTH_A_LAUNCH)
+        if model.may_be_transposed:
+            # A tile would then take many rows at once, and the parts may not depend on strides.
+            is_large = cells * instances >= _CELLS_WORTH_A_SPARE_LAUNCH
+            spare = call("minimum", _FEW * fill // instances, cells // _CELLS_OF_A_PART)
+            count = call("where", is_large & (instances >= _LINE), call("maximum", count, spare), count)
+            is_worthwhile |= is_large
+    if model.pairing:
+        is_worthwhile |= model.is_paired_in_tiles & (2 * instances <= fill)
+    return count, is_worthwhile
 
 
 @dataclass(frozen=True)

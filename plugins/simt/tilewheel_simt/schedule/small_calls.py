@@ -51,8 +51,8 @@ def _with_more_threads(search: Search, counts: Counts) -> Iterator[tuple[Search,
     while share < 1 and _WORTH_TAKING * cycles(own, share=2 * share) < cycles(counts, share=2 * share):
         share *= 2
     schedule = small.schedule(best)
-    instances = instance_count(program.grid.levels, host_expressions(program), schedule.sizes)
     host, loops = host_expressions(program), (x.over for x in ir.nodes_of(program, ir.Loop))
+    instances = instance_count(program.grid.levels, host, schedule.sizes)
     fills = (
         f"{schedule.sizes[x.axis] // _MOST_IDLE} <= steps({host[x.start]}, {host[x.stop]}, 1)"
         for x in loops

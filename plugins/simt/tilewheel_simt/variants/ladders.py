@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tilewheel import analysis, ir, passes
+from tilewheel import ir, passes
 from tilewheel.ir import Axis
 
 from tilewheel_simt.machine import Machine
-from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, is_open, main_accesses
+from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, main_accesses
 from tilewheel_simt.variants.host import host_expressions
+from tilewheel_simt.variants.transposed import transposed_cases
 
-_SHORT_ALIGNED_ROWS, _SHORT_ROWS, _SHORT_TILINGS = (
-    (16, 32, 64, 128, 512),
-    (4, 16, 32, 64, 512, 2048),
-    (4, 16, 32, 256, 2048),
-)
+_SHORT_ALIGNED_ROWS, _SHORT_ROWS = (16, 32, 64, 128, 512), (4, 16, 32, 64, 512, 2048)
+_SHORT_TILINGS = 4, 16, 32, 256, 2048
 _SHORT_LOOP = 64
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
-_MANY_ROWS, _SPLIT_ROWS = 1024, 64
 _SIDE, _LONG_ROW, _VERY_LONG_ROW = 512, 4096, 32768
 
 Ladder = list[Case]
@@ -70,9 +67,7 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
         enough = [rung for rung in rungs if row.most is not None and rung.limits.get(row, 0) >= row.most]
         shorter = rungs[rungs.index(enough[-1]) + 1 :] if enough else rungs
         yield [replace(enough[-1], is_optional=False) if enough else base, *shorter]
-    yield from _transposed(program, limits)
-    yield from _planar(program, limits)
-    yield from _transposed_stencil(program) if not unbounded else ()
+    yield from ([case] for case in transposed_cases(program, limits))
     general = general_case(program, limits)
     yield [
         general,
@@ -82,65 +77,6 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
             else []
         ),
     ]
-
-
-def _transposed(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Ladder]:
-    """For matrices that are read once, and down whose many columns a tile can reach."""
-    reduces = bool(ir.nodes_of(program, ir.Reduce))
-    loads = [node for node in main_accesses(program) if analysis.is_copy(node)]
-    loads = [node for node in loads if not any(axis.counts_parts for axis in ir.union_axes(node.indices))]
-    loads = [node for node in loads if len(node.indices) == 2 or (reduces and len(node.indices) > 2)]
-    host, rows = host_expressions(program), {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles)}
-    firsts = [axis for node in loads for axis in node.indices[-2].axes if axis in rows and is_open(axis)]
-    is_reread = any(len(ir.union_axes(x.indices)) > 1 for x in ir.nodes_of(program, ir.Store)) and reduces
-    # A copy serves a gather or a scatter better.
-    is_plain = all(analysis.classify(node).kind is analysis.AccessKind.TENSOR for node in loads)
-    is_plain &= max(Counter(node.memory for node in loads).values(), default=0) <= 2 and not analysis.scatters(program)
-    if is_plain and all(index.axes for node in loads for index in node.indices[-2:]) and firsts and not is_reread:
-        level = rows[firsts[0]]
-        if host.keys() >= set(ir.bounds(level)):
-            least = _SPLIT_ROWS if level.axis.size else _MANY_ROWS // (len(loads[0].indices) - 1)
-            are_many = f"{least} <= steps({host[level.start]}, {host[level.stop]}, 1)"
-            turned = frozenset(node.memory for node in loads)
-            # Of three or more extents, these two are the likely ones to be long.
-            lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
-            lengths |= {level.axis: _SPLIT_ROWS * 4} if level.axis.size else {}
-            case = Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths)
-            (across,), extent = loads[0].indices[-1].axes[-1:], loads[0].memory.extents[-1]
-            if reduces and not lengths and not limits and extent in host and ir.constant(extent) is None:
-                # Where the rows are long they are few, and each needs many threads.
-                long = {level.axis: 2 * _MANY_ROWS, across: _VERY_LONG_ROW}
-                yield [replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long)]
-            yield [case]
-
-
-def _planar(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Ladder]:
-    """For pixels whose channels lie in planes, and are read one by one."""
-    loads = [node for node in main_accesses(program) if analysis.is_copy(node) and len(node.indices) > 2]
-    lasts = [ir.constant(end) for node in loads for end in (node.indices[-1], node.memory.extents[-1])]
-    if loads and None not in lasts and all(node.indices[-2].axes for node in loads):
-        yield [Case(True, limits, frozenset(node.memory for node in loads))]
-
-
-def _transposed_stencil(program: ir.Program) -> Iterator[Ladder]:
-    """It is worked out down the columns, as its input lies, and only its results change their layout."""
-    loaded, host = analysis.data_dependent(program), host_expressions(program)
-    loads = [node for node in main_accesses(program) if isinstance(node, ir.Load) and analysis.is_copy(node)]
-    is_repeated = len(loads) > 2 or bool(ir.nodes_of(program, ir.Loop))
-    if not (is_repeated and len({node.memory for node in loads}) == 1 and len(loads[0].indices) > 1):
-        return
-    tiles = {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles) and x.axis.size is None}
-    shapes = {tuple(index.axes for index in node.indices[-2:]) for node in loads}
-    sides = [axis for axes in shapes.pop() if len(axes) == 1 for axis in axes if axis in tiles]
-    is_plain = not (
-        shapes or ir.nodes_of(program, ir.Reduce, ir.Scan, ir.Fold, ir.Atomic) or analysis.scatters(program)
-    )
-    is_plain &= all(loaded.isdisjoint(node.indices) and set(sides) <= set(node.axes) for node in loads)
-    is_plain &= all(each.mode in (ir.Mode.IN, ir.Mode.OUT) for each in program.operands)
-    if is_plain and len(set(sides)) == 2 and all(host.keys() >= set(ir.bounds(tiles[axis])) for axis in sides):
-        are_long = (f"{_SHORT_LOOP} <= steps({host[tiles[x].start]}, {host[tiles[x].stop]}, 1)" for x in sides)
-        lengths, turned = dict.fromkeys(sides, _SIDE * 3 // 2), frozenset([loads[0].memory])
-        yield [Case(False, {}, turned, conditions=tuple(are_long), is_dense=True, lengths=lengths)]
 
 
 def _by_row(base: Case, row: Axis, most: int, needed: Sequence[int], offered: Sequence[int]) -> Ladder:

@@ -1,0 +1,81 @@
+"""The cases for inputs that are contiguous along their last dimension but one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tilewheel import analysis, ir, passes
+from tilewheel.ir import Axis
+
+from tilewheel_simt.variants.cases import Case, is_open, main_accesses
+from tilewheel_simt.variants.host import host_expressions
+
+_MANY_ROWS, _SPLIT_ROWS, _LEAST_SIDE = 1024, 64, 64
+_SIDE, _LONG_ROW, _VERY_LONG_ROW = 768, 4096, 32768
+
+
+def transposed_cases(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Case]:
+    yield from _boxes(program, limits)
+    yield from _planar(program, limits)
+    yield from () if passes.unbounded_axes(program) else _stencil(program)
+
+
+def _boxes(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Case]:
+    """For matrices that are read once, and down whose many columns a tile can reach."""
+    reduces = bool(ir.nodes_of(program, ir.Reduce))
+    loads = [node for node in main_accesses(program) if analysis.is_copy(node)]
+    loads = [node for node in loads if not any(axis.counts_parts for axis in ir.union_axes(node.indices))]
+    loads = [node for node in loads if len(node.indices) == 2 or (reduces and len(node.indices) > 2)]
+    host, rows = host_expressions(program), {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles)}
+    firsts = [axis for node in loads for axis in node.indices[-2].axes if axis in rows and is_open(axis)]
+    is_reread = any(len(ir.union_axes(x.indices)) > 1 for x in ir.nodes_of(program, ir.Store)) and reduces
+    # A copy serves a gather or a scatter better.
+    is_plain = all(analysis.classify(node).kind is analysis.AccessKind.TENSOR for node in loads)
+    is_plain &= max(Counter(node.memory for node in loads).values(), default=0) <= 2 and not analysis.scatters(program)
+    if is_plain and all(index.axes for node in loads for index in node.indices[-2:]) and firsts and not is_reread:
+        level = rows[firsts[0]]
+        if host.keys() >= set(ir.bounds(level)):
+            least = _SPLIT_ROWS if level.axis.size else _MANY_ROWS // (len(loads[0].indices) - 1)
+            are_many = f"{least} <= steps({host[level.start]}, {host[level.stop]}, 1)"
+            turned = frozenset(node.memory for node in loads)
+            # Of three or more extents, these two are the likely ones to be long.
+            lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
+            lengths |= {level.axis: _SPLIT_ROWS * 4} if level.axis.size else {}
+            case = Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths)
+            (across,), extent = loads[0].indices[-1].axes[-1:], loads[0].memory.extents[-1]
+            if reduces and not lengths and not limits and extent in host and ir.constant(extent) is None:
+                # Where the rows are long they are few, and each needs many threads.
+                long = {level.axis: 2 * _MANY_ROWS, across: _VERY_LONG_ROW}
+                yield replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long)
+            yield case
+
+
+def _planar(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Case]:
+    """For pixels whose channels lie in planes, and are read one by one."""
+    loads = [node for node in main_accesses(program) if analysis.is_copy(node) and len(node.indices) > 2]
+    lasts = [ir.constant(end) for node in loads for end in (node.indices[-1], node.memory.extents[-1])]
+    if loads and None not in lasts and all(node.indices[-2].axes for node in loads):
+        yield Case(True, limits, frozenset(node.memory for node in loads))
+
+
+def _stencil(program: ir.Program) -> Iterator[Case]:
+    """It is worked out down the columns, as its input lies, and only its results change their layout."""
+    loaded, host = analysis.data_dependent(program), host_expressions(program)
+    loads = [node for node in main_accesses(program) if isinstance(node, ir.Load) and analysis.is_copy(node)]
+    is_repeated = len(loads) > 2 or bool(ir.nodes_of(program, ir.Loop))
+    if not (is_repeated and len({node.memory for node in loads}) == 1 and len(loads[0].indices) > 1):
+        return
+    tiles = {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles) and x.axis.size is None}
+    shapes = {tuple(index.axes for index in node.indices[-2:]) for node in loads}
+    sides = [axis for axes in shapes.pop() if len(axes) == 1 for axis in axes if axis in tiles]
+    is_plain = not (
+        shapes or ir.nodes_of(program, ir.Reduce, ir.Scan, ir.Fold, ir.Atomic) or analysis.scatters(program)
+    )
+    is_plain &= all(loaded.isdisjoint(node.indices) and set(sides) <= set(node.axes) for node in loads)
+    is_plain &= all(each.mode in (ir.Mode.IN, ir.Mode.OUT) for each in program.operands)
+    if is_plain and len(set(sides)) == 2 and all(host.keys() >= set(ir.bounds(tiles[axis])) for axis in sides):
+        are_long = (f"{_LEAST_SIDE} <= steps({host[tiles[x].start]}, {host[tiles[x].stop]}, 1)" for x in sides)
+        lengths, turned = dict.fromkeys(sides, _SIDE), frozenset([loads[0].memory])
+        yield Case(False, {}, turned, conditions=tuple(are_long), is_dense=True, lengths=lengths)
