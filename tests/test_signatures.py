@@ -212,6 +212,26 @@ def test_a_map_or_a_norm_in_place_makes_no_copy(shape, monkeypatch):
             np.testing.assert_allclose(x, expected, 1e-6)
 
 
+@kernel
+def momentum(p: f32[M, N], g: f32[M, N], v: f32[M, N], new_p: Out[f32[M, N]], new_v: Out[f32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        speed = 0.5 * v[m, n] + g[m, n]
+        new_p[m, n] = p[m, n] - speed
+        new_v[m, n] = speed
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (37, 3), (300, 1029), (2, 70_001)])
+def test_a_map_with_several_results_in_place_makes_no_copy(shape, monkeypatch):
+    assert set(analysis.pairs_needing_no_copy(trace(momentum))) == {("new_p", "p"), ("new_v", "v"), ("new_v", "g")}
+    monkeypatch.setattr("tilewheel.call.runtime.dispatch._through_copies", None)
+    for lay_out in (np.copy, lambda x: x.repeat(2, -1)[..., ::-2], np.asfortranarray):
+        p, g, v = (lay_out(floats(*shape) + shift) for shift in range(3))
+        speed, start = 0.5 * v + g, p.copy()
+        tw.compile(momentum, "cpu:generic")(p, g, v, p, v)
+        np.testing.assert_allclose(v, speed, 1e-6)
+        np.testing.assert_array_equal(p, start - v)
+
+
 def test_a_kernel_that_reads_after_it_writes_gets_a_copy():
     @kernel
     def twice_over(x: f32[M, N], out: Out[f32[M, N]], more: Out[f32[M, N]]):

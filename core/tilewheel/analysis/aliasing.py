@@ -122,12 +122,17 @@ def in_place_pairs(sequence: ir.Sequence) -> tuple[tuple[str, str], ...]:
 def pairs_needing_no_copy(sequence: ir.Sequence) -> tuple[tuple[str, str], ...]:
     """Those of `in_place_pairs` that stay right although a backend loads a cell again wherever it is used.
 
-    The kernel ends in its only store, reads the input at just those indices, and reduces along one axis at most.
+    The kernel ends in its only store, reads the input at just those indices, and reduces along one axis at most. Or it
+    is a map with several results, and that output's is the last to need the input.
     """
     launches = ir.nodes_of(sequence.body, ir.Launch)
     if len(launches) != 1:
         return ()
     program, own = launches[0].program, dict(zip(launches[0].operands, launches[0].program.operands, strict=True))
+    if len(ir.nodes_of(program, Store)) > 1:
+        named = {each.name: own[each] for each in sequence.operands if each in own}
+        pairs = (pair for pair in in_place_pairs(sequence) if named.keys() >= set(pair))
+        return tuple((output, given) for output, given in pairs if _is_last_use(program, named[output], named[given]))
     *before, store = [program.grid, *ir.walk(program.grid.body)]
     if not (isinstance(store, Store) and store in program.grid.body):
         return ()
@@ -141,6 +146,21 @@ def pairs_needing_no_copy(sequence: ir.Sequence) -> tuple[tuple[str, str], ...]:
         for output, given in in_place_pairs(sequence)
         if all(load.indices == store.indices for load in loads.get(given, ()))
     )
+
+
+def _is_last_use(program: Program, output: Memory, given: Memory) -> bool:
+    body, loads = program.grid.body, ir.accesses(program, given)
+    stores = ir.nodes_of(body, Store)
+    if not all(isinstance(node, ir.Const | ir.Index | ir.Map | ir.Load | Store) for node in body):
+        return False
+    places = stores[0].indices
+    is_map = all(isinstance(index, ir.Index | ir.Variable) for index in places)
+    is_map &= all(node.indices == places for node in (*stores, *loads))
+    is_map &= all(each.mode in (ir.Mode.IN, ir.Mode.OUT) for each in program.operands)
+    if not (is_map and len(loads) == 1 and isinstance(loads[0], ir.Load)):
+        return False
+    needing = Dependence(program).on([loads[0]])
+    return [store for store in stores if store.value in needing][-1:] == ir.accesses(program, output)
 
 
 def _only_maps_or_reduces(node: ir.Node, axes: list[ir.Axis]) -> bool:

@@ -48,7 +48,7 @@ class Target:
     accurate_depth: int | None = None
     """The most terms over which its f32 dots keep their accuracy, if there is a limit. The core splits longer ones."""
     works_in_place: bool = False
-    """Whether its native code writes a cell once, after every load of that cell which the stored value needs.
+    """Whether its native code writes a cell once, after every load of that cell which it or an earlier store needs.
 
     If so, an output that is the input of a map or of a row's normalisation needs no copy of that input.
     """
