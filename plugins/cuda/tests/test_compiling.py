@@ -194,9 +194,12 @@ def test_only_an_exclusive_operand_that_is_written_whole_goes_uncleared():
 
 def test_unaligned_long_rows_move_as_vectors(examples):
     kernels, _ = printed(examples["softmax"], T=tw.bf16)
-    (name,) = [re.search(r"(\w+)\(\n", text)[1] for text in kernels if "aligned_start" in text]
-    ptx = compiled(examples["softmax"], "sm_90a", only=name, T=tw.bf16).ptx.decode()
-    assert all(re.search(each, ptx) for each in (r"ld\.global(\.nc)?\.v4", r"st\.global\.cs\.v4", r"prefetch\.global"))
+    middling, longest = [re.search(r"(\w+)\(\n", text)[1] for text in kernels if "aligned_start" in text]
+    for name in (middling, longest):
+        ptx = compiled(examples["softmax"], "sm_90a", only=name, T=tw.bf16).ptx.decode()
+        assert all(
+            re.search(each, ptx) for each in (r"ld\.global(\.nc)?\.v4", r"st\.global\.cs\.v4", r"prefetch\.global")
+        )
 
 
 def test_deferring_scales_keeps_attention_as_it_was(examples, monkeypatch):

@@ -149,7 +149,10 @@ class Code:
     def is_streamed(self, memory: ir.Memory) -> str:
         name, size = f"{self.names.of(memory)}is_streamed", memory.dtype.bytes
         sizes = f"{size} * {self.cells(memory)}, {size}ll * {self.scalar(memory.extents[-1])}"
-        self.constants[name] = "bool", f"is_streamed(job, {self.names.of(memory)}, {sizes})"
+        # In place, its lines have just been read, and streaming would throw them out of the cache.
+        alike = (each.mode is ir.Mode.IN and each.dtype is memory.dtype for each in self.plan.program.operands)
+        apart = (f"{self.names.of(memory)} != call->operands[{place}].data" for place, may in enumerate(alike) if may)
+        self.constants[name] = "bool", " && ".join([f"is_streamed(job, {self.names.of(memory)}, {sizes})", *apart])
         return name
 
     def cells(self, memory: ir.Memory) -> str:
