@@ -13,6 +13,7 @@ from tilewheel.passes import expand_operations, run_passes
 from tilewheel.passes.across.expand import expand_tile_operations
 from tilewheel.passes.bounds import check_indices
 from tilewheel.passes.canonicalise import prefer_tiles
+from tilewheel.passes.group_scatters import group_scatters
 from tilewheel.passes.spill import spill_long_rows
 from tilewheel.passes.split import Capacity, split_long_loops
 from tilewheel.passes.spread_adds import spread_adds
@@ -26,7 +27,9 @@ def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Se
     def expand(sequence: ir.Sequence) -> ir.Sequence:
         return map_programs(sequence, functools.partial(expand_operations, native=target.native))
 
-    split = functools.partial(split_long_loops, capacity=capacity_of(target) if splits else Capacity(1))
+    capacity = capacity_of(target) if splits else Capacity(1)
+    split = functools.partial(split_long_loops, capacity=capacity)
+    group = functools.partial(group_scatters, capacity=capacity)
     most_held = target.limits.get("held_elements", 0)
     across = functools.partial(
         expand_tile_operations, native=target.native, most_held=most_held, has_shared=target.has_shared
@@ -34,8 +37,8 @@ def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Se
     spill = functools.partial(spill_long_rows, most_held=most_held)
     summed_row = target.limits.get("summed_elements", 0)
     spread = functools.partial(spread_adds, most=target.plain_adds or 0, longest_row=summed_row)
-    for_gpus = [tabulate, prefer_tiles] * (splits and capacity_of(target).is_wide)
-    return run_passes(sequence, (check_indices, *for_gpus, across, spread, split, spill, expand, tidy_steps))
+    for_gpus = [tabulate, prefer_tiles] * capacity.is_wide
+    return run_passes(sequence, (check_indices, *for_gpus, across, spread, split, group, spill, expand, tidy_steps))
 
 
 def capacity_of(target: Target) -> Capacity:

@@ -33,7 +33,7 @@ class Axis:
     extent: Value | None = None
     """A whole axis's length, an i32 of the prelude. None for a tile axis."""
     most: int | None = None
-    """What the call has checked that `extent` does not pass."""
+    """What the call has checked that `extent` does not pass, or the most that a pass has a tile axis run over."""
     typical: int | None = None
     """A guess at `extent`, or at what a tile axis runs over, for cost models, where a pass knows more than they do."""
     counts_parts: bool = False

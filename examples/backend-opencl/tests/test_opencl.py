@@ -41,15 +41,17 @@ def test_pip_builds_a_package_with_it(tmp_path):
 
 def test_small_instances_and_long_sums():
     script = f"""
-import runpy, numpy, tilewheel as tw
+import os, runpy, numpy, tilewheel as tw
 from tilewheel.testing import check
 simt = runpy.run_path({str(Path(__file__).parents[3] / "plugins/simt/tests/simt_cases.py")!r})
 for case in simt["MAPPED"]:
-    if case.name in ("collatz-ragged", "segment_shares-2", "positive_totals-203", "spans-hubs"):
+    if case.name in ("collatz-ragged", "segment_shares-2", "positive_totals-203", "spans-hubs", "peeled-transposed 24"):
         check(case, tw.compile(case.kernel, "opencl"))
 for name in ("carried_tiles", "any_order", "grid_order"):
     summing = tw.compile(simt[name], "opencl")
     simt["check_tenths"](simt[name], lambda rows: summing(numpy.full((rows, 4), 0.1, "f")).flat[-1], 1 << 20)
+os.environ["TILEWHEEL_SPLIT_ALWAYS"] = "1"
+simt["check_grouped_rows"](lambda each: tw.compile(each, "opencl"), 700, 44)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

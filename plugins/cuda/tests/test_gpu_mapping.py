@@ -25,6 +25,11 @@ def test_small_calls(on_gpu, name, monkeypatch):
     runpy.run_path(SIMT_FILE)["check_small"](name, on_gpu, monkeypatch)
 
 
+@pytest.mark.parametrize("width", [1024, 1027])
+def test_rows_are_summed_by_key(on_gpu, width):
+    SIMT["check_grouped_rows"](on_gpu, 33_001, width)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_drawn_stencils(on_gpu, seed, tmp_path):
     STENCILS["check_stencil"](seed, on_gpu, tmp_path)

@@ -29,6 +29,11 @@ def test_small_calls(compiled, name, monkeypatch):
     runpy.run_path(SIMT_FILE)["check_small"](name, compiled, monkeypatch)
 
 
+def test_rows_are_summed_by_key(compiled, monkeypatch):
+    monkeypatch.setenv("TILEWHEEL_SPLIT_ALWAYS", "1")
+    runpy.run_path(SIMT_FILE)["check_grouped_rows"](compiled, 700, 44)
+
+
 @pytest.mark.parametrize("seed", range(48))
 @pytest.mark.sample(16)
 def test_drawn_stencils(compiled, seed, tmp_path):

@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tilewheel as tw
 from tilewheel import Accumulate, Exclusive, Out, bf16, dims, exp, f32, grid, i32, kernel, tiles, zeros
 from tilewheel.testing import Case, check
@@ -233,6 +234,15 @@ def column_energies(x: f32[M, N], out: Out[f32[M]]):
 
 
 @kernel
+def peeled(x: f32[M, N], out: Out[f32[M, 3]]):
+    for m in grid(range(M)):
+        left = x[m, :]
+        for j in range(3):
+            out[m, j] = left.max(N)
+            left = tw.where(left == left.max(N), -9, left)
+
+
+@kernel
 def planes(image: tw.u8[M, N, 3], out: Out[bf16[3, M, N]]):
     for m, n in grid(tiles(M), tiles(N)):
         out[:, m, n] = image[m, n, :] - tw.indices(3)
@@ -313,6 +323,11 @@ MAPPED = [
     *(case(planes, str(n), bytes_of(5, n, 3)) for n in (77, 528)),
     case(planes, "transposed", lambda d: [bytes_of(5, 3, 528)(d)[0].transpose(0, 2, 1)]),
     case(column_energies, "transposed and tall", lambda d: [d.floats(1030, 1027).T]),
+    *(case(column_energies, f"{m} transposed rows", lambda d, m=m: [d.floats(70_001, m).T]) for m in (3, 8, 13)),
+    case(column_energies, "many parts", floats((1, 1_100_003))),
+    *(case("unit_rows", f"transposed {n}", lambda d, n=n: [d.floats(n, 1030).T]) for n in (3, 16, 50, 201, 700)),
+    case("unit_rows", "transposed and split", lambda d: [d.floats(66_003, 11).T]),
+    *(case(peeled, f"transposed {n}", lambda d, n=n: [d.floats(n, 1030).T]) for n in (5, 24, 130)),
     case(planes, "offset", lambda d: [bytes_of(5 * 528 * 3 + 1)(d)[0][1:].reshape(5, 528, 3)]),
     *(case(pooled_online, str(n), floats((3, n), (3, n, 8))) for n in (5, 1001)),
     *(case("unit_rows", str(n), floats((3, n))) for n in (1593, 5007, 8193)),
@@ -418,6 +433,22 @@ def check_small(name, compile, monkeypatch):
     monkeypatch.delenv("TILEWHEEL_NO_SMALL_KERNELS")
     (found,) = (each for each in MAPPED if each.name == name)
     check(found, compile(found.kernel))
+
+
+def check_grouped_rows(compile, rows, width):
+    """Keys follow Zipf's law, so that some have many chunks and some none. Small calls need TILEWHEEL_SPLIT_ALWAYS."""
+    random, run = np.random.default_rng(0), compile(PLAIN["scatter_rows"])
+    x = random.integers(1, 9, (rows, width), "i1").astype(bf16.numpy)
+    for count in (2, rows // 5):
+        keys, out = (count ** random.random(rows)).astype("i") - 1, np.ones((count, width), "f")
+        expected = out.copy()
+        np.add.at(expected, keys, x.astype("f"))
+        run(x=x, rows=keys, out=out)
+        np.testing.assert_array_equal(out, expected)
+    keys[rows // 2] = count
+    with pytest.raises(IndexError):
+        run(x=x, rows=keys, out=out)
+        run(x=x, rows=keys, out=out)
 
 
 def check_tenths(summing, last_of, rows):

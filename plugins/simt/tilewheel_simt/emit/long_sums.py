@@ -10,9 +10,8 @@ from tilewheel.ir import Axis, f32
 
 from tilewheel_simt.emit.writer import Writer
 from tilewheel_simt.layout.bits import Layout, Position, Tile, gather, spread
+from tilewheel_simt.schedule.sums import RUN
 
-_RUN = 32
-"""Steps after which a sum is set aside."""
 _MOST_REGISTER_BITS = 2
 
 
@@ -52,7 +51,7 @@ def counting(
         writer.line("}")
         return
     products = [each for each in sums if isinstance(each, LongProduct)]
-    steps = min((each.run for each in products), default=_RUN)
+    steps = min((each.run for each in products), default=RUN)
     # If a run were unrolled or could be empty, ptxas would wait for each product in turn.
     pragma = "#pragma unroll 1" if products else pragma
     runs, pause = writer.names.fresh("runs"), writer.names.fresh("pause")

@@ -182,7 +182,8 @@ class Counter:
         far, seen = set(), set()
         for (operand, nest, is_load), group in groups.items():
             cells, fetched, run = max(traffic for _, traffic in group)
-            if is_load and cells <= _NEAR_BYTES:
+            # Partial results are few, but another launch wrote them.
+            if is_load and cells <= _NEAR_BYTES and not any(axis.counts_parts for axis in group[0][0].axes):
                 continue
             # Loads at shifted indices share all but the edge of a tile.
             columns = zip(*(access.node.indices for access, _ in group), strict=True)

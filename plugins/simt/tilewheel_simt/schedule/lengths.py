@@ -20,8 +20,8 @@ _TYPICAL_CELLS, _TYPICAL_TERMS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 1 << 29, 1
 SHORT_LOOP = 40
 """A loop that the host finds no longer than this has a kernel of its own, if that pays."""
 _FILTERED_ROW, _LONGEST = 256, 16384
-_SHORT, _SEGMENT, _PARTS, _TILE = 12, 32, 96, 64
-"""Typical lengths: of a short extent, a segment, a split's parts, and the tiles by which a pass counts instances."""
+_SHORT, _SEGMENT, _TILE = 12, 32, 64
+"""Typical lengths: of a short extent, a segment, and the tiles by which a pass counts instances."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class Guesser:
             elif isinstance(source, Axis):
                 length = by_order.get(source.order) or self._case.limits.get(source) or source.typical
                 length = length or _SEGMENT * (level in self.workload.segments)
-                known |= {source: _PARTS} if source.counts_parts else {source: length} if length else {}
+                length = self._case.parts if source.counts_parts else length
+                known |= {source: length} if length else {}
         grid = self.program.grid
         unknown = [source for source in map(ir.level_variable, grid.levels) if source not in known]
         if grid.typical and unknown:

@@ -28,7 +28,7 @@ _MOST_NODES = 1000
 """A larger program gets no kernels for short classes, each of which would take long to compile."""
 _WORTH_A_KERNEL, _WORTH_SCALARS = 1.2, 2.5
 """How many times slower the next longer class has to be: for a class to have a kernel, and to do without vectors."""
-_STREAMED_ROW, _FEW_TILES = 1024, 32
+_STREAMED_ROW = 1024
 _CROWDED = 8
 """Classes are compared with this many times the instances, since those that fill the machine show what is wasted."""
 
@@ -158,10 +158,9 @@ def _for_short_loops(search: Search, point: Point) -> Iterator[tuple[Search, Poi
 
 
 def search_for(program: ir.Program, machine: Machine, case: Case) -> Search:
-    if case.transposed and (narrowed := [x for x in ir.tile_levels(program) if x.size and is_open(x)]):
+    if case.tiles and (narrowed := [x for x in ir.tile_levels(program) if x.size and is_open(x)]):
         program = ir.with_axes(program, {axis: replace(axis, size=None, typical=None) for axis in narrowed})
-        # Its instances were counted a row at a time.
-        program = replace(program, grid=replace(program.grid, typical=_FEW_TILES))
+        program = replace(program, grid=replace(program.grid, typical=case.tiles))
     looped = streamed(program, case)
     refuse_huge_tiles(looped, machine)
     typical = {axis: axis.typical for axis in passes.unbounded_axes(program) if axis.typical}

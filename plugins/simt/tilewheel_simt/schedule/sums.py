@@ -10,12 +10,17 @@ from tilewheel_simt.schedule.placement import Placement
 ACCURATE_DEPTH = 1024
 """Terms of one sign over which a unit that truncates stays within 10⁻⁵."""
 
+RUN = 32
+"""Steps after which a sum is set aside."""
+
 
 def long_sums(program: ir.Program) -> set[ir.Carry]:
     """The f32 sums of tiles that nothing reads before their loop ends, and that may have any number of terms."""
     found = set()
     for loop in ir.nodes_of(program, ir.Loop):
         if not loop.carries or isinstance(loop.over, ir.While) or passes.has_few_steps(loop.over):
+            continue
+        if isinstance(loop.over, ir.Tiles) and (loop.over.axis.most or ir.MAX_EXTENT) <= RUN:
             continue
         if ir.nodes_of(loop.body, ir.Dot) or not any(node.axes for node in ir.nodes_of(loop.body, ir.Value)):
             continue

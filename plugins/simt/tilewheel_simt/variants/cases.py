@@ -40,6 +40,10 @@ class Case:
     """Whether any access may ask for a stride of 1."""
     lengths: Mapping[Axis, int] = field(default_factory=dict)
     """How long some axes typically are, for the cost model."""
+    parts: int = 96
+    """How many a split typically has."""
+    tiles: int = 0
+    """If a split's tiles of one row are widened, how many instances are then typical."""
     is_optional: bool = False
     """Whether it is to have a kernel only if the next longer class's would be slower."""
     packed: frozenset[ir.Memory] = frozenset()

@@ -11,12 +11,13 @@ from tilewheel.ir import Axis
 
 from tilewheel_simt.machine import Machine
 from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, main_accesses
-from tilewheel_simt.variants.host import host_expressions
-from tilewheel_simt.variants.transposed import transposed_cases
+from tilewheel_simt.variants.host import host_expressions, instance_count
+from tilewheel_simt.variants.transposed import transposed_ladders
 
 _SHORT_ALIGNED_ROWS, _SHORT_ROWS = (16, 32, 64, 128, 512), (4, 16, 32, 64, 512, 2048)
 _SHORT_TILINGS = 4, 16, 32, 256, 2048
 _SHORT_LOOP = 64
+_MANY_PARTS, _MOST_PARTS, _FEW_RESULTS, _FEW_ACROSS = 129, 1024, 2048, 8
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
 _SIDE, _LONG_ROW, _VERY_LONG_ROW = 512, 4096, 32768
@@ -29,6 +30,7 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
 
     Each starts with its longest class.
     """
+    yield _for_many_parts(program)
     unbounded = passes.unbounded_axes(program)
     looped, held = passes.stream_axes(program, unbounded)
     most = passes.longest_held(program, held, MOST_HELD)
@@ -67,7 +69,7 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
         enough = [rung for rung in rungs if row.most is not None and rung.limits.get(row, 0) >= row.most]
         shorter = rungs[rungs.index(enough[-1]) + 1 :] if enough else rungs
         yield [replace(enough[-1], is_optional=False) if enough else base, *shorter]
-    yield from ([case] for case in transposed_cases(program, limits))
+    yield from transposed_ladders(program, limits)
     general = general_case(program, limits)
     yield [
         general,
@@ -77,6 +79,21 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
             else []
         ),
     ]
+
+
+def _for_many_parts(program: ir.Program) -> Ladder:
+    """For a launch that only combines the parts of a few results, and would wait for each tile of them in turn."""
+    host, levels = host_expressions(program), ir.tile_levels(program)
+    loops = [loop.over for loop in ir.nodes_of(program, ir.Loop)]
+    parts = [level for axis, level in levels.items() if axis.counts_parts and level.stop in host]
+    if not parts or len(parts) < len(loops) or passes.unbounded_axes(program):
+        return []
+    if not host.keys() >= set(ir.inputs(program.grid)):
+        return []
+    results = instance_count(program.grid.levels, host, {})
+    conditions = f"{_MANY_PARTS} <= {host[parts[0].stop]}", f"{results} <= {_FEW_RESULTS}"
+    lengths = dict.fromkeys(levels, _FEW_ACROSS)
+    return [Case(False, conditions=conditions, lengths=lengths, parts=_MOST_PARTS, is_dense=True)]
 
 
 def _by_row(base: Case, row: Axis, most: int, needed: Sequence[int], offered: Sequence[int]) -> Ladder:

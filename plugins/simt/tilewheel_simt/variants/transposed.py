@@ -9,47 +9,66 @@ from dataclasses import replace
 from tilewheel import analysis, ir, passes
 from tilewheel.ir import Axis
 
-from tilewheel_simt.variants.cases import Case, is_open, main_accesses
-from tilewheel_simt.variants.host import host_expressions
+from tilewheel_simt.variants.cases import AccessNode, Case, is_open, main_accesses
+from tilewheel_simt.variants.host import host_expressions, instance_count
 
-_MANY_ROWS, _SPLIT_ROWS, _LEAST_SIDE = 1024, 64, 64
+_MANY_ROWS, _SPLIT_ROWS, _SPLIT_TILES, _FEW_ROWS, _LEAST_SIDE = 1024, 256, 32, 8, 64
 _SIDE, _LONG_ROW, _VERY_LONG_ROW = 768, 4096, 32768
+_HELD_ROWS = 1024, 256, 64, 16
+"""A tile that held a longer row would reach too few cells down each column."""
+_NEAR_BYTES = 8
+"""A row whose cells lie no further apart is read well enough by a kernel for any strides."""
 
 
-def transposed_cases(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Case]:
+def transposed_ladders(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[list[Case]]:
     yield from _boxes(program, limits)
-    yield from _planar(program, limits)
-    yield from () if passes.unbounded_axes(program) else _stencil(program)
+    yield list(_planar(program, limits))
+    yield [] if passes.unbounded_axes(program) else list(_stencil(program))
 
 
-def _boxes(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Case]:
-    """For matrices that are read once, and down whose many columns a tile can reach."""
+def _boxes(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[list[Case]]:
+    """For matrices that are read once, and down whose columns a tile can reach."""
+    reduces, host = bool(ir.nodes_of(program, ir.Reduce)), host_expressions(program)
+    loads = _box_loads(program)
+    tiles = {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles) and is_open(x.axis)}
+    level = next((tiles[axis] for node in loads for axis in node.indices[-2].axes if axis in tiles), None)
+    if level is None or not host.keys() >= set(ir.bounds(level)):
+        return
+    first, is_split = loads[0], bool(level.axis.size)
+    least = _NEAR_BYTES // first.memory.dtype.bytes + 1 if is_split else _MANY_ROWS // (len(first.indices) - 1)
+    are_many = f"{least} <= {(rows := instance_count([level], host, {}))}"
+    # Of three or more extents, these two are the likely ones to be long.
+    lengths = dict.fromkeys(ir.union_axes(first.indices[-2:]) * (len(first.indices) > 2), _LONG_ROW)
+    lengths |= {level.axis: _SPLIT_ROWS} if is_split else {}
+    turned = frozenset(node.memory for node in loads)
+    case = Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths, tiles=_SPLIT_TILES)
+    across, extent = first.indices[-1].axes[-1], first.memory.extents[-1]
+    is_reread = any(len(ir.union_axes(x.indices)) > 1 for x in ir.nodes_of(program, ir.Store))
+    is_reread &= reduces and not is_split
+    ladder = [case] * (not is_reread and across not in limits)
+    if ladder and reduces and not lengths and not limits and extent in host and ir.constant(extent) is None:
+        # Where the rows are long they are few, and each needs many threads.
+        long = {level.axis: 2 * _MANY_ROWS, across: _VERY_LONG_ROW}
+        yield [replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long)]
+    if across in passes.unbounded_axes(program) and limits.keys() <= {across}:
+        longest = limits.get(across) or _HELD_ROWS[2 * len(ladder)]
+        for held in ({across: most} for most in _HELD_ROWS if (across.typical or 0) <= most <= longest):
+            ladder.append(replace(case, limits=held, lengths=held, is_optional=bool(ladder)))
+    elif ladder and is_split:
+        few = replace(case, lengths={**lengths, level.axis: _FEW_ROWS * 3 // 4}, tiles=4 * _SPLIT_TILES)
+        ladder.append(replace(few, conditions=(are_many, f"{rows} <= {_FEW_ROWS}")))
+    yield ladder
+
+
+def _box_loads(program: ir.Program) -> list[AccessNode]:
+    """The main ones, if all take plain boxes. A copy serves a gather or a scatter better."""
     reduces = bool(ir.nodes_of(program, ir.Reduce))
     loads = [node for node in main_accesses(program) if analysis.is_copy(node)]
     loads = [node for node in loads if not any(axis.counts_parts for axis in ir.union_axes(node.indices))]
     loads = [node for node in loads if len(node.indices) == 2 or (reduces and len(node.indices) > 2)]
-    host, rows = host_expressions(program), {x.axis: x for x in program.grid.levels if isinstance(x, ir.Tiles)}
-    firsts = [axis for node in loads for axis in node.indices[-2].axes if axis in rows and is_open(axis)]
-    is_reread = any(len(ir.union_axes(x.indices)) > 1 for x in ir.nodes_of(program, ir.Store)) and reduces
-    # A copy serves a gather or a scatter better.
     is_plain = all(analysis.classify(node).kind is analysis.AccessKind.TENSOR for node in loads)
     is_plain &= max(Counter(node.memory for node in loads).values(), default=0) <= 2 and not analysis.scatters(program)
-    if is_plain and all(index.axes for node in loads for index in node.indices[-2:]) and firsts and not is_reread:
-        level = rows[firsts[0]]
-        if host.keys() >= set(ir.bounds(level)):
-            least = _SPLIT_ROWS if level.axis.size else _MANY_ROWS // (len(loads[0].indices) - 1)
-            are_many = f"{least} <= steps({host[level.start]}, {host[level.stop]}, 1)"
-            turned = frozenset(node.memory for node in loads)
-            # Of three or more extents, these two are the likely ones to be long.
-            lengths = dict.fromkeys(ir.union_axes(loads[0].indices[-2:]) * (len(loads[0].indices) > 2), _LONG_ROW)
-            lengths |= {level.axis: _SPLIT_ROWS * 4} if level.axis.size else {}
-            case = Case(False, limits, turned, conditions=(are_many,), is_dense=True, lengths=lengths)
-            (across,), extent = loads[0].indices[-1].axes[-1:], loads[0].memory.extents[-1]
-            if reduces and not lengths and not limits and extent in host and ir.constant(extent) is None:
-                # Where the rows are long they are few, and each needs many threads.
-                long = {level.axis: 2 * _MANY_ROWS, across: _VERY_LONG_ROW}
-                yield replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long)
-            yield case
+    return loads * (is_plain and all(index.axes for node in loads for index in node.indices[-2:]))
 
 
 def _planar(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Case]:
@@ -76,6 +95,6 @@ def _stencil(program: ir.Program) -> Iterator[Case]:
     is_plain &= all(loaded.isdisjoint(node.indices) and set(sides) <= set(node.axes) for node in loads)
     is_plain &= all(each.mode in (ir.Mode.IN, ir.Mode.OUT) for each in program.operands)
     if is_plain and len(set(sides)) == 2 and all(host.keys() >= set(ir.bounds(tiles[axis])) for axis in sides):
-        are_long = (f"{_LEAST_SIDE} <= steps({host[tiles[x].start]}, {host[tiles[x].stop]}, 1)" for x in sides)
+        are_long = (f"{_LEAST_SIDE} <= {instance_count([tiles[x]], host, {})}" for x in sides)
         lengths, turned = dict.fromkeys(sides, _SIDE), frozenset([loads[0].memory])
         yield Case(False, {}, turned, conditions=tuple(are_long), is_dense=True, lengths=lengths)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+
 from tilewheel import analysis, ir
 
 from tilewheel_simt.variants.host import host_expressions
@@ -18,17 +20,36 @@ def visits(program: ir.Program) -> dict[ir.GlobalOperand, list[str]]:
     def factors(load: ir.Load) -> list[str]:
         sources = dependence.of(load.indices)
         moving = [level for level in levels if ir.level_variable(level) in sources]
-        if any(ir.level_variable(level) in loaded for level in moving):
-            return []
+        walked: list[str] = []
+        for segment in [level for level in moving if ir.level_variable(level) in loaded]:
+            if not (walked := _extent_walked(segment, sources, host)):
+                return []
+            inside = dependence.of(ir.bounds(segment)) | {ir.level_variable(segment)}
+            moving = [level for level in moving if ir.level_variable(level) not in inside]
         if not all(bound in host for level in moving for bound in ir.bounds(level)):
             # Parts of an extent, or a triangle.
             return [host.get(extent, "1") for extent in load.memory.extents]
         whole = (axis.extent for axis in ir.ordered(x for x in sources if isinstance(x, ir.Axis)) if axis.extent)
         bounds = ([*(host[bound] for bound in ir.bounds(level)), "1"][:3] for level in moving)
-        return [*(host.get(extent, "1") for extent in whole), *(f"steps({', '.join(each)})" for each in bounds)]
+        return [
+            *walked,
+            *(host.get(extent, "1") for extent in whole),
+            *(f"steps({', '.join(each)})" for each in bounds),
+        ]
 
     inputs = (each for each in program.operands if each.mode is ir.Mode.IN and len(each.shape) > 1)
     # Planes of a few channels need no copy, since a kernel's lanes go along the dimension before those.
     inputs = (each for each in inputs if (ir.constant(each.extents[-1]) or ir.MAX_EXTENT) > _MOST_CHANNELS)
     loads = {each: [node for node in ir.accesses(program, each) if isinstance(node, ir.Load)] for each in inputs}
     return {each: most for each, own in loads.items() if (most := max(map(factors, own), key=len, default=[]))}
+
+
+def _extent_walked(
+    segment: ir.Tiles | ir.Range, sources: Iterable[analysis.Source], host: Mapping[ir.Value, str]
+) -> list[str]:
+    """That of the list of which each instance takes a stretch, if there is one."""
+    variable = ir.level_variable(segment)
+    for load in (x for x in sources if isinstance(x, ir.Load) and len(x.indices) == 1):
+        if (index := load.indices[0]) is variable or (isinstance(index, ir.Index) and index.axis is variable):
+            return [host.get(load.memory.extents[0], "1")]
+    return []
