@@ -38,6 +38,8 @@ class Axis:
     """A guess at `extent`, or at what a tile axis runs over, for cost models, where a pass knows more than they do."""
     counts_parts: bool = False
     """Whether it runs over the parts of a split launch, which are no more than fill the machine."""
+    is_last_pass: bool = False
+    """Whether no later launch of a split reads again what its loop does."""
 
     def __repr__(self) -> str:
         return self.name

@@ -128,6 +128,8 @@ def _parts(model: _Model, capacity: Capacity, instances: ir.Expression, length: 
     is_worthwhile = (instances * _FEW <= fill) & (cells >= CELLS_WORTH_A_LAUNCH)
     if not capacity.is_wide:
         return count, is_worthwhile
+    # A part that just overran a tile would wait for memory twice.
+    count = call("minimum", fill // instances, _rounded_up(cells, _CELLS_OF_A_PART))
     if model.is_serial and model.is_narrow:
         # A part then has only a few threads. It takes in all parts before it, which limits how many pay.
         more = call("minimum", _ROUNDS * fill, length // fill)

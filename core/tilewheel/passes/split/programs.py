@@ -96,7 +96,9 @@ class _Writer:
             for axis in rows
             if axis not in self.cut.dense
         }
-        copy = ir.Clone(axes | {axis: replace(axis, typical=CELLS_WORTH_A_LAUNCH) for axis in long}).node(grid)
+        is_last = self.cut.is_wide and not self.chain.spread and self.stage == max(self.chain.stages.values())
+        axes |= {axis: replace(axis, typical=CELLS_WORTH_A_LAUNCH, is_last_pass=is_last) for axis in long}
+        copy = ir.Clone(axes).node(grid)
         assert isinstance(copy, ir.Grid)
         return copy
 

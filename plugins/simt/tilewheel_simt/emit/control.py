@@ -12,7 +12,7 @@ from tilewheel.ir import bare
 from tilewheel_simt.dialect.code import all_of
 from tilewheel_simt.emit.carries import Carries
 from tilewheel_simt.emit.interior import interior
-from tilewheel_simt.emit.long_rows import aligned_tiles, last_pass
+from tilewheel_simt.emit.long_rows import aligned_tiles, last_pass, read_once
 from tilewheel_simt.emit.long_sums import LongSum, counting
 from tilewheel_simt.emit.prefetching import prefetch
 from tilewheel_simt.emit.values import Values
@@ -139,6 +139,8 @@ def loop(emitter: Values, node: ir.Loop) -> None:
         if isinstance(level, ir.Tiles) and emitter.schedule.case.is_long(level.axis):
             emitter.last_pass.update(last_pass(emitter, node))
             level = aligned_tiles(emitter, node, level)
+        if isinstance(level, ir.Tiles) and level.axis.is_last_pass:
+            emitter.last_pass.update(read_once(emitter, node))
         # Long aligned rows have enough loads under way as it is.
         is_fed = emitter.schedule.products or (emitter.schedule.case.is_aligned and emitter.schedule.case.long_axis)
         head = steps(emitter, level, ahead=None if is_fed else node, sums=carries.long_sums)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewheel import ir
+from tilewheel import analysis, ir
 
 from tilewheel_simt.emit.cells import stride_name
 from tilewheel_simt.emit.values import Values
@@ -24,6 +24,18 @@ def last_pass(emitter: Values, loop: ir.Loop) -> list[ir.Load | ir.Store]:
     """If the loop writes a row: its accesses, which should leave the cache to rows that are yet to be read again."""
     widest = [node for node in _widest(emitter, loop) if node.memory.mode in (ir.Mode.IN, ir.Mode.OUT)]
     return widest if any(isinstance(node, ir.Store) for node in widest) else []
+
+
+def read_once(emitter: Values, loop: ir.Loop) -> list[ir.Load]:
+    """The loads whose lines no other load or instance takes, and which need not push anything out of the cache."""
+    program, dependence = emitter.program, analysis.Dependence(emitter.program)
+    levels = set(map(ir.level_variable, program.grid.levels))
+    return [
+        node
+        for node in ir.nodes_of(loop.body, ir.Load)
+        if analysis.is_copy(node) and len(ir.accesses(program, node.memory)) == 1
+        if levels <= dependence.of(node.indices) and analysis.classify(node).kind is analysis.AccessKind.TENSOR
+    ]
 
 
 def aligned_tiles(emitter: Values, loop: ir.Loop, level: ir.Tiles) -> ir.Tiles:

@@ -14,8 +14,10 @@ from tilewheel_simt.variants.host import host_expressions, instance_count
 
 _MANY_ROWS, _SPLIT_ROWS, _SPLIT_TILES, _FEW_ROWS, _LEAST_SIDE = 1024, 256, 32, 8, 64
 _SIDE, _LONG_ROW, _VERY_LONG_ROW = 768, 4096, 32768
-_HELD_ROWS = 1024, 256, 64, 16
+_HELD_ROWS = 1024, 256, 128, 64, 32, 16
 """A tile that held a longer row would reach too few cells down each column."""
+_HELD_BESIDE_A_LOOP = 64
+"""The longest class, where a loop serves any length."""
 _NEAR_BYTES = 8
 """A row whose cells lie no further apart is read well enough by a kernel for any strides."""
 
@@ -51,7 +53,7 @@ def _boxes(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[list[Cas
         long = {level.axis: 2 * _MANY_ROWS, across: _VERY_LONG_ROW}
         yield [replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long)]
     if across in passes.unbounded_axes(program) and limits.keys() <= {across}:
-        longest = limits.get(across) or _HELD_ROWS[2 * len(ladder)]
+        longest = limits.get(across) or (_HELD_BESIDE_A_LOOP if ladder else _HELD_ROWS[0])
         for held in ({across: most} for most in _HELD_ROWS if (across.typical or 0) <= most <= longest):
             ladder.append(replace(case, limits=held, lengths=held, is_optional=bool(ladder)))
     elif ladder and is_split:
