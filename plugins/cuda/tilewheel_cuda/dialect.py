@@ -74,6 +74,7 @@ class Cuda(Dialect):
     address = "(u64)({0})"
     step = "tw_step({0}, {1}, {2})"
     prefetch = "tw_prefetch<{1}>({0});"
+    load_if = "tw_load_if<{3}>({0}, &{1}, {2})"
     after_loads = "tw_end_block();"
     last_read, last_write = "__ldcs(&{0})", "__stcs(&{0}, {1})"
 

@@ -204,6 +204,17 @@ template <bool IS_READ_TWICE> TW_INLINE void tw_prefetch(const void* cell) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(cell));
 }
 
+// For a cell of one or two bytes in read-only memory. NVVM would put a plain load under a branch, and then move its
+// widening there too, so that each load waited for the one before.
+template <typename Cell> TW_INLINE Cell tw_load_if(bool is_wanted, const Cell* cell, Cell otherwise) {
+  u16 bits = otherwise;
+  if (sizeof(Cell) == 1)
+    asm("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.u8 %0, [%2];}" : "+h"(bits) : "r"((u32)is_wanted), "l"(cell));
+  else
+    asm("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.u16 %0, [%2];}" : "+h"(bits) : "r"((u32)is_wanted), "l"(cell));
+  return (Cell)bits;
+}
+
 // A loop that never repeats, since grids have one row. Within a basic block ptxas puts arithmetic ahead of arrivals
 // at barriers, which keeps a slot from the producer, and puts each masked load off until its use.
 TW_INLINE void tw_end_block() {

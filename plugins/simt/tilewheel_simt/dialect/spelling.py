@@ -137,6 +137,8 @@ class Dialect(abc.ABC):
     """The pointer `{0}`, moved `{1}` times by the stride `{2}`. The host must then have the function `narrow`."""
     prefetch = ""
     """A statement that brings what the pointer `{0}` points to into the cache. `{1}` is 1 if that is read twice."""
+    load_if = ""
+    """`{0} ? {1} : {2}` for a narrow cell of type `{3}` in read-only memory, where a branch would hold up loads."""
     after_loads = ""
     """A statement that does nothing, but keeps the compiler from putting each load of a row off until its use."""
     last_read, last_write = "{0}", "{0} = {1}"

@@ -44,8 +44,13 @@ class Hazards:
     def _keeps_its_threads(self, access: AccessNode) -> bool:
         """Whether a cell falls to the same thread each time that the access runs."""
         indices = [index for index in access.indices if index.axes]
-        return bool(indices) and all(
-            isinstance(index, ir.Index)
-            and self.plan.facts.start_multiple(index.axis, self.plan.schedule.capacities[index.axis]) == ()
-            for index in indices
-        )
+        return bool(indices) and all(isinstance(x, ir.Index) and self._keeps_its_tiles(x.axis) for x in indices)
+
+    def _keeps_its_tiles(self, axis: ir.Axis) -> bool:
+        """Whether they always start at the same places. Only `Exclusive` instances may meet in a cell."""
+        schedule = self.plan.schedule
+        if self.plan.facts.start_multiple(axis, schedule.capacities[axis]) == ():
+            return True
+        program = schedule.program
+        level, once = ir.tile_levels(program).get(axis), {*program.prelude, *program.scalars, *program.grid.body}
+        return level is not None and level.start in once and not ir.exclusive_operands(program)

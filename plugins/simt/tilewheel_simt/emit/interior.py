@@ -9,7 +9,7 @@ from tilewheel import analysis, ir
 
 from tilewheel_simt.emit.values import Values
 
-_LONGEST_COPIED, _FEWEST_STEPS = 48, 3
+_LONGEST_COPIED = 48
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,8 @@ def interior(emitter: Values, loop: ir.Loop) -> Interior | None:
     dots = [node for node in nodes if isinstance(node, ir.Dot) and case.is_aligned]
     depths = {x.over for x in dots if not all(emitter.is_zero_past_end(side, x.over) for side in (x.left, x.right))}
     masks_dot = any(level.axis in dot.axes or (dot.over is level.axis and dot.over in depths) for dot in dots)
-    classes = case.lengths.items() if emitter.facts.host.keys() >= set(ir.bounds(level)) else ()
-    lengths = [level.axis.typical or 0, *(n for axis, n in classes if axis.order == level.axis.order)]
-    has_steps = max(lengths) >= _FEWEST_STEPS * emitter.schedule.sizes[level.axis]
-    is_long = case.is_long(level.axis) or (case.is_dense and has_steps and not emitter.plan.margins)
-    masks_row = is_long and len(nodes) <= _LONGEST_COPIED
+    has_steps = emitter.schedule.has_many_steps(level) and not emitter.plan.margins
+    masks_row = (case.is_long(level.axis) or (case.is_dense and has_steps)) and len(nodes) <= _LONGEST_COPIED
     if not (masks_dot or masks_row):
         return None
     own = {*nodes, *ir.bound_inside(loop), *(value for node in nodes for value in ir.results(node))}

@@ -14,14 +14,21 @@ from tilewheel_simt.emit.values import Values
 from tilewheel_simt.layout.bits import Layout, Position, Tile, gather, owner_conditions
 from tilewheel_simt.variants.cases import AccessNode
 
+_MANY_VECTORS_BITS = 4
+
 
 def read(emitter: Values, node: AccessNode, layout: Layout, stem: str, outside: ir.Value | None) -> Tile:
     axes, dtype = ir.union_axes(node.indices), node.memory.dtype
     cells, dialect = Cells(emitter, node, layout), emitter.dialect
     fill = emitter.scalar(outside) if outside else dialect.literal(0, dtype)
+    is_read_only = isinstance(node.memory, ir.GlobalOperand) and node.memory.mode is ir.Mode.IN
+    is_narrow = dtype.bits < 32 and dtype is not ir.boolean
+    is_predicated = dialect.load_if and is_read_only and is_narrow and not emitter.schedule.products
 
     def element(at: Position) -> str:
         conditions, cell = cells.conditions(at), cells.element_ahead(at, is_const=True)
+        if conditions and is_predicated:
+            return dialect.load_if.format(all_of(conditions), cell, fill, dialect.stored_type(dtype))
         cell = f"({cell} != 0)" if dtype is ir.boolean else cell
         return f"({all_of(conditions)} ? {cell} : {fill})" if conditions else f"({cell})"
 
@@ -73,6 +80,9 @@ def read(emitter: Values, node: AccessNode, layout: Layout, stem: str, outside: 
         for place, position in zip(places, cells.positions(at), strict=True):
             name = names[place // width]
             emitter.assign(tile.at(position), dialect.vector_element(dtype, width, name, place % width))
+    is_held = not (emitter.loops or emitter.schedule.products) and emitter.schedule.case.limits.keys() & set(axes)
+    if dialect.after_loads and is_held and len(cells.starts) >= _MANY_VECTORS_BITS:
+        emitter.line(dialect.after_loads)
     return tile
 
 

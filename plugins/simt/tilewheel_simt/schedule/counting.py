@@ -125,6 +125,9 @@ class Counter:
             return 1
         if each["exchanged"][nest] or workload.barriers[nest] or self.schedule.case.long_axis:
             return 1
+        # No load moves past the branch between the copies of such a loop's body.
+        if self.schedule.case.is_dense and isinstance(nest[-1], ir.Tiles) and self.schedule.has_many_steps(nest[-1]):
+            return 1
         room = _UNROLLED_INSTRUCTIONS / (1 + each["arithmetic"][nest] + 4 * each["accesses"][nest])
         # In a segment each step waits twice: for an index, and for what that picks.
         room *= 2 if nest[-1] in workload.segments and workload.waits[nest] > 1 and self.schedule.teams > 1 else 1

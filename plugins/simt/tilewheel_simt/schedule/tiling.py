@@ -13,6 +13,9 @@ from tilewheel.ir import Axis, Dot
 from tilewheel_simt.layout.bits import LANE_BITS, Bit, Layout, log2
 from tilewheel_simt.machine import Machine, Unit
 from tilewheel_simt.variants.cases import Case
+from tilewheel_simt.variants.host import host_expressions
+
+_FEWEST_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,12 @@ class Schedule:
         bits = tuple((axis, log2(self.capacities[axis]) - 1 - at if axis in scanned else at) for axis, at in bits)
         subgroups = sorted(bits[LANE_BITS:], key=lambda bit: (bit[0] in self.reduced, bit in own))
         return (*bits[:LANE_BITS], *subgroups, *[None] * count)[:count]
+
+    def has_many_steps(self, level: ir.Tiles) -> bool:
+        """Whether it is known to be so long that a copy of its body for full tiles pays."""
+        is_classed = host_expressions(self.program).keys() >= set(ir.bounds(level))
+        lengths = [n for axis, n in self.case.lengths.items() if is_classed and axis.order == level.axis.order]
+        return max([level.axis.typical or 0, *lengths]) >= _FEWEST_STEPS * self.sizes[level.axis]
 
     def paired(self, pairing: analysis.Pairing) -> Layout:
         return plain_layout(self.bits([pairing.rows]), self.bits([pairing.columns]), log2(self.threads))

@@ -31,7 +31,8 @@ FUNCTIONS: dict[str, Callable[..., int]] = {
 }
 
 
-def host_expressions(program: ir.Program) -> dict[ir.Value, str]:
+@ir.once_for_each_program
+def host_expressions(program: ir.Program) -> Mapping[ir.Value, str]:
     """The i32 values of the prelude that the host can compute."""
     known: dict[ir.Value, str] = {dim: f"dims[{index}]" for index, dim in enumerate(program.dims)}
     known |= {value: f"scalar({index})" for index, value in enumerate(program.scalars) if value.dtype is ir.i32}
