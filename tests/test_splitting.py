@@ -224,7 +224,14 @@ def product(a: f32[M, K], b: f32[K, N], out: Out[f32[M, N]]):
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "count"),
-    [(4096, 4096, 4096, 1), (192, 192, 256, 1), (64, 64, 512, 2), (192, 192, 65536, 2), (2048, 2048, 2**20, 2)],
+    [
+        (4096, 4096, 4096, 1),
+        (192, 192, 256, 1),
+        (64, 64, 512, 2),
+        (192, 192, 1024, 2),
+        (192, 192, 65536, 2),
+        (2048, 2048, 2**20, 2),
+    ],
 )
 def test_the_extents_of_a_call_decide(m, n, k, count):
     sequence = prepare(trace(product), find_target("cuda")[1])

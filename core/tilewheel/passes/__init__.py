@@ -24,7 +24,7 @@ from tilewheel.passes.expand import (
     place_of_extreme,
 )
 from tilewheel.passes.find_dots import find_dots
-from tilewheel.passes.flatten import flatten_channels, unroll_read_channels
+from tilewheel.passes.flatten import CHANNELS, flatten_channels, unroll_read_channels
 from tilewheel.passes.hoist import hoist_dot_scales, hoist_dot_sides, hoist_invariants, invariant_nodes, load_early
 from tilewheel.passes.lift import lift_loop
 from tilewheel.passes.limbs import split_wide_integers
@@ -44,6 +44,7 @@ from tilewheel.passes.vectorize import tile_strided_loops, vectorize_loops
 from tilewheel.passes.widen import predicate_range, widen_range, widen_ranges
 
 __all__ = [
+    "CHANNELS",
     "FEWEST_PAIRED_TILES",
     "LEAST_PAIRED_DEPTH",
     "PAIRED_TILE",

@@ -10,7 +10,7 @@ from tilewheel.ir import GlobalOperand, Node, Program
 from tilewheel.passes.scalarize import unroll_axis
 from tilewheel.passes.simplify import simplify
 
-_CHANNELS = range(2, 5)
+CHANNELS = range(2, 5)
 
 
 def flatten_channels(program: Program) -> tuple[Program, dict[GlobalOperand, GlobalOperand]] | None:
@@ -52,13 +52,13 @@ def unroll_read_channels(program: Program) -> Program:
 def _with_channels(program: Program) -> list[GlobalOperand]:
     if analysis.beyond_tiles(program) or any(each.mode.adds for each in program.operands):
         return []
-    return [each for each in program.operands if len(each.shape) > 1 and ir.constant(each.extents[-1]) in _CHANNELS]
+    return [each for each in program.operands if len(each.shape) > 1 and ir.constant(each.extents[-1]) in CHANNELS]
 
 
 def _without_channel_axes(program: Program, operands: Sequence[GlobalOperand]) -> Program:
     program = simplify(ir.rewrite(_with_channels_inside(program), _unrolled))
     for axis in ir.union_axes(node.indices[-1] for each in operands for node in ir.accesses(program, each)):
-        program = (_length(program, axis) in _CHANNELS and unroll_axis(program, axis)) or program
+        program = (_length(program, axis) in CHANNELS and unroll_axis(program, axis)) or program
     return program
 
 
@@ -66,7 +66,7 @@ def _steps(level: ir.Level) -> range:
     """Those of a `range` over a few channels."""
     if not isinstance(level, ir.Range) or (ir.constant(level.start), ir.constant(level.step)) != (0, 1):
         return range(0)
-    return range(stop if (stop := ir.constant(level.stop) or 0) in _CHANNELS else 0)
+    return range(stop if (stop := ir.constant(level.stop) or 0) in CHANNELS else 0)
 
 
 def _with_channels_inside(program: Program) -> Program:

@@ -3,39 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Block, Loop, Node
-from tilewheel.passes.simplify import simplify
+from tilewheel.passes.simplify import simplify, value_key, without_idle_carries
 
 
 def fuse_loops(program: ir.Program) -> ir.Program:
     """Only where nothing needs the first loop's results before the second ends, so that no more is held at once."""
     if len(ir.nodes_of(program, Loop)) < 2:
         return program
-    fused = busy = _without_idle_carries(program)
+    fused = busy = without_idle_carries(program)
     while (grid := _fused_within(fused.grid)) is not None:
         assert isinstance(grid, ir.Grid)
         fused = replace(fused, grid=grid)
     return program if fused is busy else simplify(fused)
-
-
-def _without_idle_carries(program: ir.Program) -> ir.Program:
-    idle = [each for loop in ir.nodes_of(program, Loop) for each in loop.carries if each.update is each.inside]
-    conditions = {x.over.condition for x in ir.nodes_of(program, Loop) if isinstance(x.over, ir.While)}
-    if not (carry := next((each for each in idle if each.inside not in conditions), None)):
-        return program
-
-    def rule(node: Node, _: Node) -> Sequence[Node] | None:
-        if not isinstance(node, Loop):
-            return None
-        return [replace(node, carries=tuple(each for each in node.carries if each.result is not carry.result))]
-
-    kept = dict.fromkeys((carry.inside, carry.result), carry.initial)
-    body = ir.substitute_block(program.grid.body, kept)  # type: ignore[arg-type]
-    return _without_idle_carries(ir.rewrite(replace(program, grid=replace(program.grid, body=body)), rule))
 
 
 def _fused_within(region: Node) -> Node | None:
@@ -62,18 +45,12 @@ def _fused(block: Block) -> Block | None:
 def _joined(first: Loop, second: Loop) -> Loop:
     """What both work out is worked out once."""
     copy, body = ir.Clone({ir.level_variable(second.over): ir.level_variable(first.over)}), list(first.body)  # type: ignore[arg-type]
-    known = {_key(node): node for node in first.body}
+    known = {value_key(node): node for node in first.body}
     for node in second.body:
         own = copy.node(node)
-        copy.copies[node] = known.setdefault(_key(own), own)
+        copy.copies[node] = known.setdefault(value_key(own), own)
         body += [own] * (copy.copies[node] is own)
     return replace(first, body=tuple(body), carries=(*first.carries, *copy(second.carries)))
-
-
-def _key(node: Node) -> tuple[object, ...]:
-    parts = (getattr(node, each.name) for each in fields(node) if each.name not in ("name", "location"))
-    # As text, 0.0 differs from -0.0.
-    return type(node), *(repr(part) if isinstance(part, float) else part for part in parts)
 
 
 def _tiling(level: ir.Level) -> tuple[object, ...]:

@@ -24,8 +24,7 @@ _LEAST_WIDTH, _LEAST_CELLS, _LEAST_REPEATS = 256, 1 << 25, 4
 """The sort takes an atomic for each row and four more launches, which narrow, small or sparse calls would not repay."""
 _ROWS_A_BUCKET = 64
 """Keys with more rows than this, on average, take several buckets, so that fewer rows queue for each counter."""
-_MOST_ROWS = 1 << 20
-"""With `_LEAST_REPEATS`, this keeps the scratch under 64 MiB."""
+_MOST_SCRATCH_CELLS = (16 << 20) - (16 << 10)
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,9 @@ def _length(level: Tiles | ir.Range) -> ir.Expression:
 
 def _is_worthwhile(host: Builder, found: _Scatter, is_eager: bool) -> Term:
     rows, keys = _length(found.rows), found.store.memory.extents[found.place].to(i64)
-    fits = (rows > 0) & (rows <= _MOST_ROWS) & (keys > 0) & (keys <= _MOST_ROWS)
+    buckets = call("maximum", keys, rows // _ROWS_A_BUCKET)
+    cells = rows + 2 * buckets + (rows // _CHUNK + buckets) * (_CHUNK + 2)
+    fits = (rows > 0) & (keys > 0) & (cells <= _MOST_SCRATCH_CELLS)
     if is_eager:
         return fits
     sources = analysis.Dependence(found.program).of(found.store.indices)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from tilewheel import ir
 from tilewheel.ir import controls
@@ -109,23 +109,47 @@ def demote_unread_swaps(program: Program) -> Program:
 def hoist_uniform(program: Program) -> Program:
     """Moves the scalars that need only the arguments to the prelude, where the host can work them out."""
     uniform: set[Node] = {*program.dims, *program.scalars, *program.prelude}
-    known = {_key(node): node for node in reversed(program.prelude) if isinstance(node, Const | Map)}
+    known = {value_key(node): node for node in reversed(program.prelude) if isinstance(node, Const | Map)}
     prelude = list(program.prelude)
 
     def hoist(node: Node, _: Node) -> Sequence[Node] | None:
         if not (isinstance(node, Const | Map) and not node.axes and uniform.issuperset(inputs(node))):
             return None
-        if known.setdefault(_key(node), node) is node:
+        if known.setdefault(value_key(node), node) is node:
             uniform.add(node)
             prelude.append(node)
-        return [ir.Alias(known[_key(node)], location=node.location)]
+        return [ir.Alias(known[value_key(node)], location=node.location)]
 
     program = rewrite(program, hoist)
     return replace(program, prelude=tuple(prelude))
 
 
-def _key(node: Const | Map) -> object:
-    return (repr(node.value), node.dtype) if isinstance(node, Const) else (node.op, node.args, node.dtype)
+def value_key(node: Node) -> tuple[object, ...]:
+    """Pure nodes with equal keys give equal values."""
+    parts = (getattr(node, each.name) for each in fields(node) if each.name not in ("name", "location"))
+    # As text, 0.0 differs from -0.0.
+    return type(node), *(repr(part) if isinstance(part, float) else part for part in parts)
+
+
+def without_idle_carries(program: Program) -> Program:
+    """A carry that no step changes is its initial value."""
+    loops = ir.nodes_of(program, Loop)
+    conditions = {loop.over.condition for loop in loops if isinstance(loop.over, ir.While)}
+    kept: dict[Value, Value] = {}
+    for carry in (carry for loop in loops for carry in loop.carries):
+        if carry.update is carry.inside and carry.inside not in conditions:
+            kept |= dict.fromkeys((carry.inside, carry.result), kept.get(carry.initial, carry.initial))
+
+    def drop(node: Node, _: Node) -> Sequence[Node] | None:
+        if not isinstance(node, Loop):
+            return None
+        return [replace(node, carries=tuple(each for each in node.carries if each.result not in kept))]
+
+    if not kept:
+        return program
+    grid = replace(program.grid, body=ir.substitute_block(program.grid.body, kept))
+    # An inner loop that passed a carry on unchanged may have been its only update.
+    return without_idle_carries(rewrite(replace(program, grid=grid), drop))
 
 
 def simplify(program: Program) -> Program:

@@ -16,6 +16,7 @@ from tilewheel_simt.emit.prefetching import prefetch
 from tilewheel_simt.emit.values import OrderedLoop, Values
 from tilewheel_simt.schedule.facts import Facts
 from tilewheel_simt.schedule.tiling import Schedule
+from tilewheel_simt.variants.host import instance_count
 from tilewheel_simt.variants.levels import (
     MOST_RUNS,
     gathered_levels,
@@ -58,14 +59,11 @@ class Dealing:
 
 def host_count(facts: Facts, levels: list[GridLevel], cluster: Cluster | None = None) -> str:
     """How many instances, or clusters of them, the levels have. It is a guess where the host cannot tell."""
-    factors = []
-    for level in levels:
-        bounds = [facts.host.get(bound) for bound in ir.bounds(level)]
-        if isinstance(level, ir.Tiles):
-            together = cluster.size if cluster and cluster.axis is level.axis else 1
-            bounds.append(str(facts.schedule.sizes[level.axis] * together))
-        factors.append(_guess(facts, level) if None in bounds else f"steps({', '.join(filter(None, bounds))})")
-    return " * ".join(factors) or "1"
+    sizes = {**facts.schedule.sizes}
+    if cluster:
+        sizes[cluster.axis] *= cluster.size
+    known = {level for level in levels if facts.host.keys() >= set(ir.bounds(level))}
+    return " * ".join(instance_count([x], facts.host, sizes) if x in known else _guess(facts, x) for x in levels) or "1"
 
 
 def _guess(facts: Facts, level: GridLevel) -> str:

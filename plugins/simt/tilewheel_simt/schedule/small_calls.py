@@ -54,7 +54,7 @@ def _with_more_threads(search: Search, counts: Counts) -> Iterator[tuple[Search,
     host, loops = host_expressions(program), (x.over for x in ir.nodes_of(program, ir.Loop))
     instances = instance_count(program.grid.levels, host, schedule.sizes)
     fills = (
-        f"{schedule.sizes[x.axis] // _MOST_IDLE} <= steps({host[x.start]}, {host[x.stop]}, 1)"
+        f"{schedule.sizes[x.axis] // _MOST_IDLE} <= {instance_count([x], host, {})}"
         for x in loops
         if isinstance(x, ir.Tiles) and host.keys() >= set(ir.bounds(x))
     )

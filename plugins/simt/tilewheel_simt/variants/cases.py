@@ -10,7 +10,7 @@ from tilewheel.ir import Axis
 from tilewheel.passes import stream_axes, unbounded_axes
 
 from tilewheel_simt.machine import Machine
-from tilewheel_simt.variants.host import host_expressions
+from tilewheel_simt.variants.host import host_expressions, instance_count
 
 AccessNode = ir.Load | ir.Store | ir.Atomic
 
@@ -150,7 +150,7 @@ def thin_cases(program: ir.Program, machine: Machine, has_own_products: bool) ->
             others = [load.memory for load in turnable_loads(program) if level.axis not in load.axes]
             lengths = {axis: _LAYER for dot in dots for axis in (*dot.axes, dot.over)}
             for rows in (1,) if has_unit else (1, _FEW_ROWS):
-                is_few = f"steps({host[level.start]}, {host[level.stop]}, 1) <= {rows}"
+                is_few = f"{instance_count([level], host, {})} <= {rows}"
                 for turned in ([], *([memory] for memory in others)):
                     yield Case(True, {}, frozenset(turned), level.axis, (is_few,), lengths=lengths | {level.axis: rows})
             return

@@ -135,7 +135,7 @@ def _by_tiling(program: ir.Program, base: Case, uses: Counter[Axis | None]) -> L
         if n >= (axis.typical or 0)
     ]
     for level in (levels[x] for x in across):
-        is_short = f"steps({host[level.start]}, {host[level.stop]}, 1) <= {_SHORT_LOOP}"
+        is_short = f"{instance_count([level], host, {})} <= {_SHORT_LOOP}"
         row = {axis: _typical(_LONG_ROW)} if len(program.grid.levels) > 1 else {}
         lengths = {**row, level.axis: _typical(_SHORT_LOOP)}
         rungs.append(replace(base, conditions=(is_short,), lengths=lengths, is_optional=True))
@@ -158,7 +158,7 @@ def _length(program: ir.Program, level: ir.Tiles) -> tuple[str, str] | None:
     host = host_expressions(program)
     if level.start in host and level.stop in host:
         is_fixed = None not in map(ir.constant, (level.start, level.stop))
-        return None if is_fixed else (f"steps({host[level.start]}, {host[level.stop]}, 1)", "")
+        return None if is_fixed else (instance_count([level], host, {}), "")
     if any(isinstance(bound, ir.Index) for bound in ir.bounds(level)):
         return None
     ranges = [each for each in program.grid.levels if isinstance(each, ir.Range)]

@@ -45,7 +45,7 @@ def _length(program: ir.Program, axis: ir.Axis, host: Mapping[ir.Value, str]) ->
     """For a split's part, that of all parts together."""
     level = ir.tile_levels(program)[axis]
     if level.start in host and level.stop in host:
-        return f"steps({host[level.start]}, {host[level.stop]}, 1)"
+        return instance_count([level], host, {})
     pairs = (pair for x in ir.nodes_of(program, ir.Load) for pair in zip(x.indices, x.memory.extents, strict=True))
     extents = (host.get(extent) for index, extent in pairs if index.axes == (axis,))
     return next(extents, None) if program.grid.typical else None

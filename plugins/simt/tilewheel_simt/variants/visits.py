@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from tilewheel import analysis, ir
+from tilewheel import analysis, ir, passes
 
-from tilewheel_simt.variants.host import host_expressions
-
-_MOST_CHANNELS = 4
+from tilewheel_simt.variants.host import host_expressions, instance_count
 
 
 def visits(program: ir.Program) -> dict[ir.GlobalOperand, list[str]]:
@@ -30,16 +28,11 @@ def visits(program: ir.Program) -> dict[ir.GlobalOperand, list[str]]:
             # Parts of an extent, or a triangle.
             return [host.get(extent, "1") for extent in load.memory.extents]
         whole = (axis.extent for axis in ir.ordered(x for x in sources if isinstance(x, ir.Axis)) if axis.extent)
-        bounds = ([*(host[bound] for bound in ir.bounds(level)), "1"][:3] for level in moving)
-        return [
-            *walked,
-            *(host.get(extent, "1") for extent in whole),
-            *(f"steps({', '.join(each)})" for each in bounds),
-        ]
+        return [*walked, *(host.get(x, "1") for x in whole), *(instance_count([level], host, {}) for level in moving)]
 
     inputs = (each for each in program.operands if each.mode is ir.Mode.IN and len(each.shape) > 1)
     # Planes of a few channels need no copy, since a kernel's lanes go along the dimension before those.
-    inputs = (each for each in inputs if (ir.constant(each.extents[-1]) or ir.MAX_EXTENT) > _MOST_CHANNELS)
+    inputs = (each for each in inputs if (ir.constant(each.extents[-1]) or ir.MAX_EXTENT) > max(passes.CHANNELS))
     loads = {each: [node for node in ir.accesses(program, each) if isinstance(node, ir.Load)] for each in inputs}
     return {each: most for each, own in loads.items() if (most := max(map(factors, own), key=len, default=[]))}
 
