@@ -219,6 +219,8 @@ NUMBERS = {
     "unsigned": [0, 1, 5, 33, 2**32 - 1],
     "boolean": [False, True],
 }
+# Their powers are exact. With AVX-512, NumPy rounds others differently from C's library.
+BASES = [0.0, 1.0, 0.25, 4.0, -4.0, math.inf, math.nan]
 
 
 def host_rows():
@@ -227,9 +229,10 @@ def host_rows():
     ):
         results = (f32, i32, tw.u8, tw.i64, tw.boolean) if op == "cast" else (ir.OPS[op].result or dtype,)
         if ir.OPS[op].accepts(dtype):
-            for result, args in itertools.product(
-                results, itertools.product(NUMBERS[dtype.kind], repeat=ir.OPS[op].arity)
-            ):
+            choices = [NUMBERS[dtype.kind]] * ir.OPS[op].arity
+            if op == "pow" and dtype.kind == "float":
+                choices[0] = BASES
+            for result, args in itertools.product(results, itertools.product(*choices)):
                 yield (
                     op,
                     dtype,
