@@ -27,6 +27,8 @@ _BLOCK, _SMALL_BLOCK = 256, 64
 _STARTS, _WORTH_A_STEP = 3, 0.998
 _MOST_ELEMENTS_BITS = 6
 """Of one tile in one thread, where there is a choice."""
+_LARGEST_BLOCK_RISK = 1.1
+"""A held row that takes a few more registers than estimated leaves such a block alone, and memory idle as it sums."""
 
 
 def choose_schedule(program: ir.Program, machine: Machine, case: Case, blocking: Blocking) -> Schedule:
@@ -90,7 +92,9 @@ class Search:
             return math.inf
         # The extents of a thin product are taken to be a layer's.
         judge = functools.partial(cycles, share=self._share) if self.sizer.case.single or self._share < 1 else score
-        return judge(counter.counts()) * 16.0 ** max(0, bits - _MOST_ELEMENTS_BITS)
+        holds_row = bool(self.sizer.case.limits) and not self.workload.has_loops
+        risk = _LARGEST_BLOCK_RISK if holds_row and schedule.threads == ir.MAX_THREADS else 1
+        return risk * judge(counter.counts()) * 16.0 ** max(0, bits - _MOST_ELEMENTS_BITS)
 
     def counter(self, point: Point, lengths: Lengths) -> Counter:
         return Counter(self.workload, self.schedule(point), lengths)
