@@ -385,3 +385,18 @@ def test_quick_functions_keep_the_documented_bounds(on_gpu, exact_math, bounds, 
     results = on_gpu(curves, {"exact_math": exact_math})(x=x)
     for result, function, bound in zip(results, (np.exp, np.tanh), bounds, strict=True):
         np.testing.assert_allclose(result, function(x.astype(np.float64)), rtol=bound)
+
+
+@kernel
+def phasors(x: f32[N], sines: Out[f32[N]], cosines: Out[f32[N]]):
+    for n in grid(tiles(N)):
+        sines[n], cosines[n] = tw.sin(x[n]), tw.cos(x[n])
+
+
+def test_sines_and_cosines_of_any_angle_are_within_2_ulp(on_gpu):
+    sizes = np.concatenate([[0], np.geomspace(1e-30, 3e38, 200_000), np.arange(1, 50_000) * (np.pi / 2)])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    for result, function in zip(on_gpu(phasors)(x=x), (np.sin, np.cos), strict=True):
+        expected = function(x.astype(np.float64))
+        assert (abs(result - expected) <= 2 * np.spacing(abs(expected).astype(np.float32))).all()
+        assert (np.signbit(result) == np.signbit(expected)).all()

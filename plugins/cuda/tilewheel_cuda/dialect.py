@@ -56,6 +56,8 @@ class Cuda(Dialect):
             for op in ("maximum", "minimum")
             for kind in ("signed", "unsigned")
         },
+        "sin.f32": "tw_turned_sin({0}, 0)",
+        "cos.f32": "tw_turned_sin({0}, 1)",
         "mulhi": "((u32)(tw_wide_product({0}, {1}) >> 32))",
         "mul_beside_mulhi": "((u32)tw_wide_product({0}, {1}))",
         "exact_div_by_common": "tw_exact_div_by_common({0}, {1})",

@@ -172,6 +172,19 @@ TW_INLINE f32 tw_tanh_of_exponent(f32 x) {
   return fmaf(x, -2, 1);
 }
 
+static __device__ __noinline__ f32 tw_sin_of_far(f32 x, int quarters) { return quarters ? cos(x) : sin(x); }
+
+// sin(x + quarters * pi / 2), within 2 ulp. Unlike the library's, the sine and cosine of one angle share their work.
+TW_INLINE f32 tw_turned_sin(f32 x, int quarters) {
+  const f32 shifted = fmaf(x, 0.63661977f, 0x1.8p23f), turns = shifted - 0x1.8p23f;
+  const f32 r = fmaf(turns, -5.390303e-15f, fmaf(turns, -7.5497894e-8f, fmaf(turns, -1.5707963f, x))), s = r * r;
+  const f32 odd = fmaf(fmaf(fmaf(-1.9511457e-4f, s, 8.332133e-3f), s, -0.16666654f), fmaf(r, s, 0), r);
+  const f32 even = fmaf(fmaf(fmaf(fmaf(2.4428786e-5f, s, -1.3887278e-3f), s, 0.041666646f), s, -0.5f), s, 1);
+  const u32 quadrant = tw_f32_bits(shifted) + quarters;
+  const f32 size = quadrant & 1 ? even : odd, near = quadrant & 2 ? -size : size;
+  return fabs(x) > 0x1p16f ? tw_sin_of_far(x, quarters) : near;
+}
+
 template <typename T> TW_INLINE T* tw_step(T* cell, i32 count, i64 stride) {
   return (T*)((u8*)cell + (i64)count * (i32)((u32)stride * (u32)sizeof(T)));
 }
