@@ -9,6 +9,7 @@ from tilewheel.compiler.pipeline import prepare
 from tilewheel.frontend import trace
 from tilewheel.interpreter.host import launches
 from tilewheel.passes.group_scatters import group_scatters
+from tilewheel.passes.sink import sink_adds
 from tilewheel.passes.split import Capacity
 
 M, N, R = dims("M N R")
@@ -88,3 +89,35 @@ def test_rows_that_cannot_change_places_stay(kernel):
 def test_only_large_calls_with_wide_rows_and_repeated_keys_are_sorted(kernel, rows, width, keys, count):
     sequence = prepare(trace(kernel), find_target("cuda:sm_90a")[1])
     assert len(launches(sequence, {"M": rows, "N": width, "R": keys}, {})) == count
+
+
+@kernel
+def rare_edges(x: f32[M, N], key: i32[M], out: Accumulate[f32[R]]):
+    for m in grid(range(M)):
+        if x[m, 0] > 2:
+            out[key[m]] += x[m, 1]
+
+
+@kernel
+def rare_steps(x: f32[M, N], key: i32[M, N], out: Accumulate[f32[R]]):
+    for m in grid(range(M)):
+        for n in range(N):
+            if x[m, n] > 2:
+                out[key[m, n]] += x[m, n]
+
+
+@kernel
+def rare_terms(x: f32[M, N], key: i32[M], out: Accumulate[f32[R]]):
+    for m in grid(range(M)):
+        for n in range(N):
+            if x[m, n] > 2:
+                out[key[m]] += x[m, n]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "regions"), [(rare_edges, [ir.If]), (rare_steps, [ir.Loop, ir.If]), (rare_terms, [])]
+)
+def test_a_scatter_leaves_its_branch_only_to_leave_a_loop(kernel, regions):
+    (program,) = trace(kernel).programs
+    (around,) = (around for node, around in ir.walk_nested(sink_adds(program)) if isinstance(node, ir.Store))
+    assert [*map(type, around)] == [ir.Grid, *regions]

@@ -26,7 +26,7 @@ def sink_adds(program: ir.Program, held: Collection[ir.Axis] = ()) -> ir.Program
         for store in (inner for block in ir.blocks(node) for inner in block if isinstance(inner, Store)):
             is_alone = ir.accesses([node], store.memory) == [store]
             is_bounded = all(axis.size or not axis.extent or axis in held for axis in store.value.axes)
-            is_sum = store.memory.mode.adds and store.value.dtype.bits >= 32
+            is_sum = store.memory.mode.adds and store.value.dtype.bits >= 32 and store not in staying
             if is_sum and is_alone and is_bounded and (sunk := _without(region, store, before)):
                 region, last = sunk
                 after.append(last)
@@ -34,7 +34,20 @@ def sink_adds(program: ir.Program, held: Collection[ir.Axis] = ()) -> ir.Program
 
     if ir.nodes_of(program, ir.Dot) or not any(operand.mode.adds for operand in program.operands):
         return program
+    staying = _scatters_that_stay(program)
     return ir.rewrite(program, rule)
+
+
+def _scatters_that_stay(program: ir.Program) -> set[Store]:
+    """Those that could leave a branch but no loop, and would then add zeros wherever the branch is not taken."""
+    scatters, dependence, found = analysis.scatters(program), analysis.Dependence(program), set()
+    for node, around in ir.walk_nested(program):
+        if isinstance(node, Store) and node in scatters:
+            loop = next((region for region in reversed(around) if isinstance(region, Loop)), None)
+            axes = [level.axis for level in ir.levels(loop) if isinstance(level, ir.Tiles)] if loop else []
+            if not (loop and dependence.of(node.indices).isdisjoint([*ir.bound_inside(loop), *axes])):
+                found.add(node)
+    return found
 
 
 def _without(region: Loop | If, store: Store, before: ir.Builder) -> tuple[Loop | If, Store] | None:
