@@ -160,6 +160,9 @@ def _deepest(chosen: Schedule, design: Design, stages: int | None, name: str) ->
     program, available = chosen.program, chosen.machine.shared_bytes
     trial = OverlappingConsumer(chosen, design)
     rings = trial.rings
+    # Plain loads of a side fit any layout and are not in the estimate, so such a kernel would take dense calls too.
+    if not chosen.case.transposed <= {copy.load.memory for ring in rings for copy in ring.copies}:
+        return None
     if design.cluster and not any(ring.is_multicast for ring in rings):
         design = replace(design, cluster=None)
         trial = OverlappingConsumer(chosen, design)
