@@ -4,10 +4,11 @@ import runpy
 from pathlib import Path
 
 import pytest
-from tilewheel import ir
+from tilewheel import Out, bf16, dims, grid, ir, kernel, padded, tiles, zeros
 from tilewheel.compiler.pipeline import prepare
 from tilewheel.frontend import trace
 from tilewheel_cuda.chips import find_target, machine, read_settings
+from tilewheel_cuda.pipeline import pipelined_launches
 from tilewheel_simt import Rehearsal, plan
 
 SIMT = runpy.run_path(str(Path(__file__).parents[2] / "simt/tests/simt_cases.py"))
@@ -21,9 +22,13 @@ def planned(name, step=-1):
     return program, plan(program, machine(TARGET, TARGET.chips[0], read_settings({})))
 
 
+def taken(program, kernels, *extents):
+    return Rehearsal(program, dict(zip((dim.name for dim in program.dims), extents, strict=True))).first(kernels)
+
+
 @pytest.mark.parametrize("name", ["peeled", "unit_rows"])
 def test_a_transposed_row_is_held_only_in_a_tile_of_about_its_length(name):
-    cases = [kernel.schedule.case for kernel in planned(name)[1]]
+    cases = [each.schedule.case for each in planned(name)[1]]
     limits = [most for case in cases if case.transposed for most in case.limits.values()]
     assert limits == sorted(limits) and limits[0] <= 32 and limits[-1] == 1024
 
@@ -31,18 +36,15 @@ def test_a_transposed_row_is_held_only_in_a_tile_of_about_its_length(name):
 def test_only_small_calls_take_the_kernel_for_them(monkeypatch):
     monkeypatch.delenv("TILEWHEEL_NO_SMALL_KERNELS")
     program, kernels = planned("laplacian")
-    small, large = (
-        Rehearsal(program, dict(zip((dim.name for dim in program.dims), shape, strict=True))).first(kernels)
-        for shape in ((9, 524), (8192, 8192))
-    )
+    small, large = taken(program, kernels, 9, 524), taken(program, kernels, 8192, 8192)
     assert large.schedule.case.is_aligned and not small.schedule.case.is_aligned
 
 
 def test_the_loop_that_writes_a_part_has_no_barrier():
     program, kernels = planned("unit_rows", 1)
     assert len(program.grid.levels) == 2 and ir.nodes_of(program, ir.Store)
-    for kernel in (each for each in kernels if not each.schedule.case.transposed):
-        assert "__syncthreads" not in kernel.source.rpartition("for (u32 step")[2]
+    for source in (each.source for each in kernels if not each.schedule.case.transposed):
+        assert "__syncthreads" not in source.rpartition("for (u32 step")[2]
 
 
 def test_only_the_last_pass_of_a_split_reads_past_the_cache():
@@ -52,3 +54,36 @@ def test_only_the_last_pass_of_a_split_reads_past_the_cache():
 
 def test_masked_narrow_loads_take_no_branch():
     assert "tw_load_if<bf16>" in planned("middle_sum")[1][-1].source
+
+
+def test_a_short_loop_takes_the_kernel_for_small_calls_only_if_they_are_smaller_still(monkeypatch):
+    monkeypatch.delenv("TILEWHEEL_NO_SMALL_KERNELS")
+    program, kernels = planned("smoothed")
+    small = taken(program, kernels, 4, 256, 8)
+    assert small is kernels[0] and taken(program, kernels, 64, 512, 64) is small
+    assert taken(program, kernels, 64, 512, 8) is not small
+
+
+@pytest.mark.parametrize(("adds", "cells", "copies"), [(1 << 18, 256, 1), (1 << 18, 4096, 0), (1 << 19, 4096, 1)])
+def test_adds_go_to_shared_memory_sooner_where_the_cells_are_few(adds, cells, copies):
+    program, kernels = planned("weighted_counts")
+    assert len(taken(program, kernels, adds, cells).schedule.program.shared) == copies
+
+
+L, C, K = dims("L C K")
+
+
+@kernel
+def windowed(x: bf16[L, C], w: bf16[3, C, K], out: Out[bf16[L, K]]):
+    for n, k in grid(tiles(L), tiles(K)):
+        total = zeros(n, k)
+        for tap in range(3):
+            for c in tiles(C):
+                total += padded(x, 0)[n + tap - 1, c] @ w[tap, c, k]
+        out[n, k] = total
+
+
+def test_no_pipeline_that_loads_a_side_by_cells_competes_with_those_that_copy_it():
+    program, chip, settings = prepare(trace(windowed), TARGET).programs[-1], TARGET.chips[0], read_settings({})
+    launches = pipelined_launches(program, machine(TARGET, chip, settings), chip, settings)
+    assert launches and all({0, 1} <= {each.operand for each in launch.maps} for launch in launches)

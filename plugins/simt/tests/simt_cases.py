@@ -443,11 +443,12 @@ def check_grouped_rows(compile, rows, width):
         keys, out = (count ** random.random(rows)).astype("i") - 1, np.ones((count, width), "f")
         expected = out.copy()
         np.add.at(expected, keys, x.astype("f"))
-        run(x=x, rows=keys, out=out)
-        np.testing.assert_array_equal(out, expected)
+        np.testing.assert_array_equal(run(x=x, rows=keys, out=out), expected)
     keys[rows // 2] = count
     with pytest.raises(IndexError):
-        run(x=x, rows=keys, out=out)
+        # A GPU reports it at the next call.
+        for _ in range(2):
+            run(x=x, rows=keys, out=out)
         run(x=x, rows=keys, out=out)
 
 

@@ -23,6 +23,8 @@ from tilewheel_simt.variants.ladders import ladders
 from tilewheel_simt.variants.streaming import limited, refuse_huge_tiles, streamed
 
 _PRIVATE_BYTES, _PRIVATE_THREADS, _PRIVATE_RUN, _FEWEST_RUNS = 32 << 10, 256, 32768, 16
+_ADDS_A_CELL, _FEWEST_CROWDED_RUNS = 512, 2
+"""With so many adds to each cell, plain ones queue for longer than even a few blocks take."""
 _BAND_HEIGHT, _BAND_WIDTH, _NARROW_BAND = 16, 8192, 384
 _MOST_NODES = 1000
 """A larger program gets no kernels for short classes, each of which would take long to compile."""
@@ -38,14 +40,16 @@ def _privatised(program: ir.Program, machine: Machine) -> Iterator[tuple[Search,
     found = passes.privatise_scatter(program, min(machine.shared_bytes // 2, _PRIVATE_BYTES), _PRIVATE_RUN)
     if not found:
         return
-    host, dtype = host_expressions(program), found.program.shared[0].dtype
-    has_atomics = machine.dialect.atomic("add", dtype, Space.SHARED, "cell", ["term"]) is not None
+    host, copy = host_expressions(program), found.program.shared[0]
+    has_atomics = machine.dialect.atomic("add", copy.dtype, Space.SHARED, "cell", ["term"]) is not None
     if not (has_atomics and host.keys() >= {*ir.inputs(program.grid), *found.limits}):
         return
 
     steps = functools.partial(instance_count, host=host, sizes={})
+    cells = " * ".join([f"steps(0, {host[x]}, 1)" for x in found.limits] or map(str, copy.shape))
+    crowded = f"maximum({_ADDS_A_CELL} * {cells}, {_PRIVATE_RUN * _FEWEST_CROWDED_RUNS})"
     conditions = (
-        f"{_PRIVATE_RUN * _FEWEST_RUNS} <= {steps(program.grid.levels)}",
+        f"minimum({crowded}, {_PRIVATE_RUN * _FEWEST_RUNS}) <= {steps(program.grid.levels)}",
         f"{_PRIVATE_RUN // _FEWEST_RUNS} <= {steps(found.levels)}",
         *(f"{host[extent]} <= {most}" for extent, most in found.limits.items()),
     )

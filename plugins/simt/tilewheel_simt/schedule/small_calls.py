@@ -53,12 +53,13 @@ def _with_more_threads(search: Search, counts: Counts) -> Iterator[tuple[Search,
     schedule = small.schedule(best)
     host, loops = host_expressions(program), (x.over for x in ir.nodes_of(program, ir.Loop))
     instances = instance_count(program.grid.levels, host, schedule.sizes)
-    fills = (
-        f"{schedule.sizes[x.axis] // _MOST_IDLE} <= {instance_count([x], host, {})}"
-        for x in loops
-        if isinstance(x, ir.Tiles) and host.keys() >= set(ir.bounds(x))
-    )
-    yield small.provided(f"{instances} <= {round(share * own.rounds * schedule.teams)}", *fills), best
+    most = round(share * own.rounds * schedule.teams)
+    tests = [f"{instances} <= {most}"]
+    for level in (x for x in loops if isinstance(x, ir.Tiles) and host.keys() >= set(ir.bounds(x))):
+        size, length = schedule.sizes[level.axis], instance_count([level], host, {})
+        # A loop that is shorter than its tile takes this kernel no less time, and the usual one much less.
+        tests += f"{size // _MOST_IDLE} <= {length}", f"{instances} <= {max(most // size, 1)} * {length}"
+    yield small.provided(*tests), best
 
 
 def _share(counts: Counts) -> float:
