@@ -31,7 +31,7 @@ from tilewheel.passes.limbs import split_wide_integers
 from tilewheel.passes.merge_axes import MergedAxes, merge_last_axes
 from tilewheel.passes.pair_up import FEWEST_PAIRED_TILES, LEAST_PAIRED_DEPTH, PAIRED_TILE, SHORTEST_PAIRED_SIDE, pair_up
 from tilewheel.passes.powers import refine_powers
-from tilewheel.passes.privatise import privatise_scatter
+from tilewheel.passes.privatise import Privatised, privatise_scatter
 from tilewheel.passes.runner import observing, run_passes
 from tilewheel.passes.scalarize import as_range, unroll_axis, unroll_components
 from tilewheel.passes.simplify import hoist_uniform, remove_dead_code, simplify
@@ -51,6 +51,7 @@ __all__ = [
     "PLAIN_ADDS",
     "SHORTEST_PAIRED_SIDE",
     "MergedAxes",
+    "Privatised",
     "add_exactly",
     "as_range",
     "batch_sums",

@@ -50,6 +50,7 @@ for case in simt["MAPPED"]:
 for name in ("carried_tiles", "any_order", "grid_order"):
     summing = tw.compile(simt[name], "opencl")
     simt["check_tenths"](simt[name], lambda rows: summing(numpy.full((rows, 4), 0.1, "f")).flat[-1], 1 << 20)
+simt["check_popular_cells"](lambda each: tw.compile(each, "opencl"), False)
 os.environ["TILEWHEEL_SPLIT_ALWAYS"] = "1"
 simt["check_grouped_rows"](lambda each: tw.compile(each, "opencl"), 700, 44)
 """

@@ -70,6 +70,12 @@ def test_adds_go_to_shared_memory_sooner_where_the_cells_are_few(adds, cells, co
     assert len(taken(program, kernels, adds, cells).schedule.program.shared) == copies
 
 
+@pytest.mark.parametrize(("adds", "cells", "tables"), [(1 << 22, 50_000, 1), (1 << 21, 50_000, 0), (1 << 22, 4096, 0)])
+def test_only_many_adds_into_many_cells_take_a_table(adds, cells, tables):
+    program, kernels = planned("weighted_counts")
+    assert len(taken(program, kernels, adds, cells).schedule.case.combined) == tables
+
+
 L, C, K = dims("L C K")
 
 

@@ -30,6 +30,15 @@ def test_rows_are_summed_by_key(on_gpu, width):
     SIMT["check_grouped_rows"](on_gpu, 33_001, width)
 
 
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_popular_cells_keep_their_accuracy(on_gpu, is_sorted):
+    SIMT["check_popular_cells"](on_gpu, is_sorted)
+
+
+def test_popular_cells_of_two_operands(on_gpu):
+    SIMT["check_popular_pairs"](on_gpu)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_drawn_stencils(on_gpu, seed, tmp_path):
     STENCILS["check_stencil"](seed, on_gpu, tmp_path)

@@ -34,6 +34,16 @@ def test_rows_are_summed_by_key(compiled, monkeypatch):
     runpy.run_path(SIMT_FILE)["check_grouped_rows"](compiled, 700, 44)
 
 
+@pytest.mark.parametrize("is_sorted", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_popular_cells_keep_their_accuracy(compiled, is_sorted):
+    SIMT["check_popular_cells"](compiled, is_sorted)
+
+
+@pytest.mark.full
+def test_popular_cells_of_two_operands(compiled):
+    SIMT["check_popular_pairs"](compiled)
+
+
 @pytest.mark.parametrize("seed", range(48))
 @pytest.mark.sample(16)
 def test_drawn_stencils(compiled, seed, tmp_path):

@@ -452,6 +452,35 @@ def check_grouped_rows(compile, rows, width):
         run(x=x, rows=keys, out=out)
 
 
+@kernel
+def deposit(
+    x: i32[M, N], y: tw.i64[M, N], mass: f32[M, N], totals: Accumulate[f32[K, K]], counts: Accumulate[i32[K, K]]
+):
+    for m, n in grid(range(M), tiles(N)):
+        totals[y[m, n], x[m, n]] += mass[m, n]
+        counts[y[m, n], x[m, n]] += 1
+
+
+def check_popular_cells(compile, is_sorted):
+    """Added one by one, these tenths are 2·10⁻³ off. With tables, the error depends on which keys win the slots."""
+    random, adds, cells = np.random.default_rng(0), (1 << 22) + 1234, 50_001
+    keys = random.permutation(cells)[(cells ** random.random(adds)).astype("i") - 1].astype("i")
+    keys = np.sort(keys) if is_sorted else keys
+    got = compile(weighted_counts)(keys, np.full(adds, 0.1, "f"), np.zeros(cells, "f"))
+    expected = np.bincount(keys, minlength=cells) * float(np.float32(0.1))
+    assert np.linalg.norm(got - expected) < 1e-4 * np.linalg.norm(expected)
+
+
+def check_popular_pairs(compile):
+    """Two operands with two keys each, in rows that end inside a tile and inside a block's run."""
+    random, shape, side = np.random.default_rng(0), (67, 63_001), 301
+    x, y = ((side ** random.random(shape)).astype(dtype) - 1 for dtype in "iq")
+    mass, flat = random.integers(1, 5, shape).astype("f"), (y * side + x).ravel()
+    totals, counts = compile(deposit)(x, y, mass, np.ones((side, side + 3), "f")[:, :side], np.zeros((side, side), "i"))
+    np.testing.assert_array_equal(totals.ravel(), 1 + np.bincount(flat, mass.ravel(), side * side))
+    np.testing.assert_array_equal(counts.ravel(), np.bincount(flat, minlength=side * side))
+
+
 def check_tenths(summing, last_of, rows):
     """`last_of` runs the kernel on `rows` × 4 tenths, and gives its result's last element."""
     terms = rows * (4 if summing in (whole_sum, nested_sums, any_order) else 1)

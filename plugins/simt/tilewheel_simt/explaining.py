@@ -74,6 +74,7 @@ class Rehearsal:
         vectors = max(schedule.vectors.values(), default=1)
         parts = [f"{' and '.join(units)} products{feeding}"] * bool(units)
         parts += ["pairs from shared memory"] * bool(schedule.pairings)
+        parts += ["popular cells summed in shared memory"] * bool(schedule.case.combined)
         parts += [f"{schedule.teams} instances to a block"] * (schedule.teams > 1)
         parts += [f"vectors of {vectors}" if schedule.case.is_aligned and vectors > 1 else "one element at a time"]
         parts += [f"{axis.name} held, up to {most:,}" for axis, most in schedule.case.limits.items()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewheel import analysis, ir
 
 from tilewheel_simt.dialect.code import all_of
-from tilewheel_simt.emit import memory
+from tilewheel_simt.emit import combining, memory
 from tilewheel_simt.emit.cells import Cells
 from tilewheel_simt.emit.exchange import shuffled
 from tilewheel_simt.emit.values import Values
@@ -29,7 +29,7 @@ def add(emitter: Values, node: ir.Store) -> None:
 def _meeting_lanes(emitter: Values, node: ir.Store, layout: Layout) -> list[int]:
     """The bits of a lane's number along which only a loaded index tells cells apart."""
     keys = [index for index in node.indices if index.axes]
-    is_scattered = len(keys) == 1 and keys[0] in emitter.plan.scatters.get(node, ())
+    is_scattered = node.memory in emitter.tables or (len(keys) == 1 and keys[0] in emitter.plan.scatters.get(node, ()))
     if not is_scattered or node.memory.dtype.bits < 32 or emitter.schedule.products:
         return []
     return [place for place, bit in enumerate(layout[:_MOST_MERGED_BITS]) if bit]
@@ -39,9 +39,11 @@ def _add_merged(emitter: Values, node: ir.Store, layout: Layout, lanes: list[int
     """Neighbouring lanes with one index add once, since sorted indices would otherwise queue for each cell."""
     dtype = node.memory.dtype
     cells, value = Cells(emitter, node, layout, widest=1), emitter.tile(node.value, layout)
-    (index,) = (tile for tile, index in zip(cells.indices, node.indices, strict=True) if index.axes)
+    index = next(tile for tile, index in zip(cells.indices, node.indices, strict=True) if index.axes)
+    has_table = node.memory in emitter.tables
     with emitter.each(cells.starts, cells.base, braced=True) as at:
-        emitter.assign("i32 key", f"{all_of(cells.conditions(at)) or 'true'} ? (i32){index.at(at)} : -1")
+        key = combining.key_of(cells, at) if has_table else f"(i32){index.at(at)}"
+        emitter.assign("i32 key", f"{all_of(cells.conditions(at)) or 'true'} ? {key} : -1")
         emitter.assign(f"{emitter.dialect.type(dtype)} term", value.at(at))
         for mask in (str(1 << place) for place in lanes):
             with emitter.braces():
@@ -50,7 +52,11 @@ def _add_merged(emitter: Values, node: ir.Store, layout: Layout, lanes: list[int
                 emitter.line(f"if (is_same) term = {emitter.dialect.operation('add', dtype, ['term', 'other'])};")
                 emitter.line(f"if (is_same && ({THREAD} & {mask})) key = -1;")
         with emitter.when(["key >= 0", *cells.owner]):
-            emitter.line(f"{memory.spelled_atomic(emitter, 'add', cells, at, ['term'])};")
+            direct_add = memory.spelled_atomic(emitter, "add", cells, at, ["term"])
+            if has_table:
+                combining.add_or(emitter, node.memory, direct_add)
+            else:
+                emitter.line(f"{direct_add};")
 
 
 def _add_exclusively(emitter: Values, node: ir.Store) -> None:

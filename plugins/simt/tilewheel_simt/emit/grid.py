@@ -26,6 +26,7 @@ from tilewheel_simt.variants.levels import (
     steady_adds,
     uneven_levels,
 )
+from tilewheel_simt.variants.scatters import COMBINED_INSTANCES
 
 _BAND_ROWS = 2048
 _LONE_BLOCK, _BLOCKS_AHEAD = 512, 128
@@ -138,7 +139,8 @@ def block_count(facts: Facts, cluster: Cluster | None) -> str:
     free = host_count(facts, [level for level in program.grid.levels if level not in (*ordered, *gathered)], cluster)
     if gathered:
         return f"{free} * minimum(steps(0, {host_count(facts, gathered)}, {teams}), {MOST_RUNS})"
-    return free if teams == 1 else f"steps(0, {free}, {teams})"
+    each = COMBINED_INSTANCES if facts.schedule.case.combined else teams
+    return free if each == 1 else f"steps(0, {free}, {each})"
 
 
 class _Grid:
@@ -153,7 +155,8 @@ class _Grid:
         self.teams = 1 if self.parts else teams
         is_counted = all(bound in emitter.facts.host for level in self.free for bound in ir.bounds(level))
         is_fast = emitter.schedule.case.is_aligned or emitter.schedule.case.is_dense
-        self.is_bounded = bool(most) and is_counted and is_fast and not (self.parts or self.ragged)
+        takes_several = self.parts or self.ragged or emitter.schedule.case.combined
+        self.is_bounded = bool(most) and is_counted and is_fast and not takes_several
         if self.is_bounded:
             emitter.conditions.append(f"{host_count(emitter.facts, self.free)} <= {min(most * teams, ir.MAX_EXTENT)}")
         self.type = "u32" if self.is_bounded else "u64"
@@ -213,6 +216,10 @@ class _Grid:
         if dealing.in_pairs and not dealing.half:
             self.emitter.line(f"const u32 paired = {stride} < {total};")
             first, stride = f"{first} << paired", f"paired && instance % 2 ? {stride} * 2 - 1 : paired ? 1 : {stride}"
+        if self.emitter.schedule.case.combined:
+            # Neighbours have the same popular cells.
+            run = COMBINED_INSTANCES
+            first, stride = f"(u64){first} * {run}", f"(instance + 1) % {run} ? 1 : ((u64){stride} - 1) * {run} + 1"
         with self.emitter.braces(f"for ({self.type} instance = {first}; instance < {total}; instance += {stride})"):
             yield "instance"
 

@@ -11,6 +11,7 @@ from tilewheel_simt.dialect.code import Code, identifiers
 from tilewheel_simt.dialect.spelling import Entry, Parameter, Space
 from tilewheel_simt.emit import control, flags, grid
 from tilewheel_simt.emit.cells import stride_name
+from tilewheel_simt.emit.combining import tables
 from tilewheel_simt.emit.emitter import Emitter
 from tilewheel_simt.emit.privatisation import cell_count
 from tilewheel_simt.layout.bits import THREAD
@@ -83,7 +84,7 @@ def print_kernel(emitter: Emitter, name: str) -> Kernel:
     declare_shared(emitter)
     emitter.arguments()
     body = emitter.code.place(emitter.program.grid.location)
-    with emitter.into(body), flags.reported_last(emitter), grid.instances(emitter, grid.Dealing()):
+    with emitter.into(body), flags.reported_last(emitter), tables(emitter), grid.instances(emitter, grid.Dealing()):
         control.instance(emitter)
     return assemble(emitter, name, offered, threads * teams * emitter.schedule.growth)
 

@@ -54,6 +54,15 @@ def fills_with_zero(load: ir.Load) -> bool:
     return load.fill is None or (isinstance(load.fill, ir.Const) and repr(float(load.fill.value)) == "0.0")
 
 
+@dataclass(frozen=True)
+class Table:
+    """Two arrays in shared memory of `2**bits` slots: the numbers of cells, and what is to be added to them."""
+
+    keys: str
+    sums: str
+    bits: int
+
+
 class Values(Writer, abc.ABC):
     """Its attributes beyond those of the plan say where in the text it is, and what is known there."""
 
@@ -80,6 +89,7 @@ class Values(Writer, abc.ABC):
         """Accesses to cells that are not wanted again."""
         self.private_copies: dict[ir.Memory, str] = {}
         """For shared arrays of which each lane now has a copy: where those are."""
+        self.tables: dict[ir.Memory, Table] = {}
         self.together: Position = {}
         """0 for the low bits of axes whose lengths `conditions` make multiples: one test serves a whole vector."""
         self.known_conditions: Mapping[Value, bool] = {}

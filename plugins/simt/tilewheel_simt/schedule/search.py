@@ -82,6 +82,10 @@ class Search:
             threads, chosen, block // threads if is_packed else 1, _BLOCK // block if grows else 1
         )
 
+    def point(self, threads: int, sizes: Mapping[ir.Axis, int]) -> Point:
+        """The other open axes get tiles of 1."""
+        return self._clamped([log2(threads), *(log2(sizes.get(axis, 1)) for axis in self._open.values())])
+
     def _cycles(self, point: Point) -> float:
         schedule = self.schedule(point)
         bits = max(len(schedule.bits(axes)) for axes in [(), *self.sizer.shapes]) - point[0]

@@ -20,6 +20,7 @@ from tilewheel_simt.schedule.small_calls import for_small_calls
 from tilewheel_simt.variants.cases import Case, is_open
 from tilewheel_simt.variants.host import host_expressions, instance_count
 from tilewheel_simt.variants.ladders import ladders
+from tilewheel_simt.variants.scatters import COMBINING_THREADS, COMBINING_TILE, combining_case
 from tilewheel_simt.variants.streaming import limited, refuse_huge_tiles, streamed
 
 _PRIVATE_BYTES, _PRIVATE_THREADS, _PRIVATE_RUN, _FEWEST_RUNS = 32 << 10, 256, 32768, 16
@@ -35,11 +36,8 @@ _CROWDED = 8
 """Classes are compared with this many times the instances, since those that fill the machine show what is wasted."""
 
 
-def _privatised(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
+def _privatised(program: ir.Program, found: passes.Privatised, machine: Machine) -> Iterator[tuple[Search, Point]]:
     """For many adds at loaded indices into few cells, which would otherwise queue for those."""
-    found = passes.privatise_scatter(program, min(machine.shared_bytes // 2, _PRIVATE_BYTES), _PRIVATE_RUN)
-    if not found:
-        return
     host, copy = host_expressions(program), found.program.shared[0]
     has_atomics = machine.dialect.atomic("add", copy.dtype, Space.SHARED, "cell", ["term"]) is not None
     if not (has_atomics and host.keys() >= {*ir.inputs(program.grid), *found.limits}):
@@ -69,6 +67,13 @@ def _privatised(program: ir.Program, machine: Machine) -> Iterator[tuple[Search,
         yield search, search.best_point()
 
 
+def _combining(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
+    """The size of a block follows from that of its tables, of which the cost model knows nothing."""
+    if (case := combining_case(program, machine)) and isinstance(last := program.grid.levels[-1], ir.Tiles):
+        search = Search(program, machine, case)
+        yield search, search.point(COMBINING_THREADS, {last.axis: COMBINING_TILE})
+
+
 def _flattened(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
     """For pixels or points of a few components, which move as vectors only along whole rows."""
     if machine.knows_packed and (found := passes.flatten_channels(program)) and not passes.unbounded_axes(found[0]):
@@ -86,7 +91,9 @@ def _flattened(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, 
 
 def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
     """For a prepared program without dots: the search for each of its kernels, and what that found."""
-    yield from _privatised(program, machine)
+    private = passes.privatise_scatter(program, min(machine.shared_bytes // 2, _PRIVATE_BYTES), _PRIVATE_RUN)
+    yield from _privatised(program, private, machine) if private else ()
+    yield from _combining(program, machine) if not private or private.limits else ()
     flat = list(_flattened(program, machine))
     usual = list(
         _by_class(passes.run_passes(program, [passes.unroll_components, passes.unroll_read_channels]), machine)

@@ -54,6 +54,8 @@ class Case:
     """Whether the loops that `lengths` leaves open are short."""
     reruns: bool = False
     """Whether a loop that carries a streamed axis runs again for each tile of it."""
+    combined: tuple[ir.Memory, ...] = ()
+    """Operands whose adds a block sums in a table, over several instances."""
 
     def dimension(self, memory: ir.Memory) -> int:
         """The one along which `memory` is taken to be contiguous."""
