@@ -9,15 +9,13 @@ from tilewheel.ir import Node, Value
 
 
 def batch_sums(program: ir.Program) -> ir.Program:
-    nodes = list(ir.walk(program))
-    if any(isinstance(node, ir.Dot | ir.Atomic) for node in nodes):
+    if ir.nodes_of(program, ir.Dot, ir.Atomic):
         return program
-    adding = [node for node in nodes if isinstance(node, ir.Store) and node.memory.mode.adds]
-    apart = {memory: analysis.separating_levels(program, memory) for memory in {store.memory for store in adding}}
     for level in reversed(program.grid.levels):
-        stores = [store for store in adding if level not in apart[store.memory]]
+        adding = [store for store in ir.nodes_of(program, ir.Store) if store.memory.mode.adds]
+        stores = [store for store in adding if level not in analysis.separating_levels(program, store.memory)]
         if stores and isinstance(level, ir.Tiles) and level.axis.size is None and _can_wait(program, level, stores):
-            return _batched(program, level, stores)
+            program = _batched(program, level, stores)
     return program
 
 

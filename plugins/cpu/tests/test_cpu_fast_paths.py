@@ -265,6 +265,50 @@ def test_scattered_sums_with_and_without_a_copy(target, length, bins):
 
 
 @kernel
+def channel_totals(x: f32[K, M, N], totals: Accumulate[f32[M]], in_order: Exclusive[f32[M]]):
+    for k, m, n in grid(tiles(K), tiles(M), tiles(N)):
+        totals[m] += x[k, m, n].sum(k, n)
+        in_order[m] += x[k, m, n].sum(k, n) * 2
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 5), (1, 1, 1), (203, 37, 301), (3, 2, 600_001), (70_001, 3, 5)])
+def test_sums_in_batches_along_two_levels(target, shape):
+    x = whole_numbers(*shape, low=0, high=4)
+    totals, in_order = tw.compile(channel_totals, target)(x)
+    np.testing.assert_array_equal(totals, x.sum((0, 2), "d"))
+    np.testing.assert_array_equal(in_order, 2 * totals)
+
+
+@kernel
+def gram(x: f32[K, N], out: Accumulate[f32[N, N]]):
+    for i, j, k in grid(tiles(N, size=24), tiles(N, size=40), tiles(K, size=8)):
+        out[i, j] += x[k, i] @ x[k, j]
+
+
+def test_tiles_that_never_meet_take_different_locks_and_lose_no_add(target):
+    x = whole_numbers(20_001, 70, low=0, high=4)
+    assert "tw_cpu_row_lock" in tw.printed_kernels(gram, "cpu")[-1].source
+    np.testing.assert_array_equal(tw.compile(gram, target)(x), x.T @ x)
+
+
+@kernel
+def running_rows(x: f32[M, N], out: Out[f32[M, N]]):
+    for n in grid(tiles(N)):
+        total = zeros(n)
+        for m in range(M):
+            total = total * -1 + x[m, n]
+            out[m, n] = total
+
+
+@pytest.mark.parametrize("shape", [(70_001, 19), (300, 40)])
+def test_a_split_recurrence_moves_column_major_rows_in_bands(target, shape):
+    x, signs = np.asfortranarray(whole_numbers(*shape)), (-1) ** np.arange(shape[0])[:, None]
+    assert all(".rows = " in each.source for each in tw.printed_kernels(running_rows, "cpu")[:1])
+    got = tw.compile(running_rows, target)(x, np.zeros_like(x))
+    np.testing.assert_array_equal(got, signs * np.cumsum(signs * x, 0))
+
+
+@kernel
 def strided_sums(x: i32[N], out: Out[i32[40]]):
     for t in threads(40):
         total, last = 0, -1

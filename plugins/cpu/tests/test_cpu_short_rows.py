@@ -1,6 +1,7 @@
 """Short rows on the CPU: Dims that a launch swaps and merges, and short axes that leave the vectors."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -198,6 +199,35 @@ def test_the_channels_of_pixels(agree):
 def test_those_kernels_have_a_plan_for_short_rows(function):
     for variant in function.signature.variants({}):
         assert "launch_short_rows" in tw.printed_kernels(function, "cpu", **variant)[-1].source
+
+
+@kernel
+def gaps(x: f32[M, N], out: Out[f32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = tw.padded(x, 0)[m, n + 1] - x[m, n]
+
+
+@kernel
+def bends(x: f32[M, N], out: Out[f32[M, N - 2]]):
+    for m, n in grid(tiles(M), tiles(N - 2)):
+        out[m, n] = x[m, n] - 2 * x[m, n + 1] + x[m, n + 2]
+
+
+@kernel
+def greatest(x: f32[M, N], out: Out[f32[M]]):
+    for m in grid(tiles(M)):
+        out[m] = x[m, :].max(N)
+
+
+@kernel
+def below_the_greatest(x: f32[M, N], out: Out[f32[M, N]]):
+    for m in grid(tiles(M)):
+        out[m, :] = x[m, :].max(N) - x[m, :]
+
+
+def test_rows_take_a_lane_each_up_to_a_length_that_falls_with_the_transpositions():
+    sources = [tw.printed_kernels(each, "cpu")[-1].source for each in (greatest, below_the_greatest, bends, gaps)]
+    assert [re.findall(r"are_short_rows\(.*, (\d+)\)\)", each) for each in sources] == [["24"], ["15"], ["5"], []]
 
 
 @kernel

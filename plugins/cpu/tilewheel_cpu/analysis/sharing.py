@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewheel import analysis, ir
@@ -25,6 +26,8 @@ class Sharing:
     """Those that atomics touch too, so that `+=` must be one."""
     privatised: frozenset[ir.Memory]
     """Those of both kinds that are only added to, at scattered cells. If one is small, each thread adds to a copy."""
+    apart: Mapping[ir.Memory, tuple[ir.Tiles | ir.Range, ...]]
+    """For other locked operands: the levels along which instances never meet there, and so take different locks."""
     must_repeat: bool
     """Whether the bits must not depend on the number of threads."""
 
@@ -51,7 +54,8 @@ def find_sharing(program: ir.Program, vector_axis: VectorAxis) -> Sharing:
     atomic = contended & {node.memory for node in ir.nodes_of(program, ir.Atomic)}
     privatised = frozenset(memory for memory in contended if _is_privatisable(program, memory))
     by_row = frozenset(memory for memory in contended - atomic if _takes_scattered_rows(program, memory, vector_axis))
-    return Sharing(parallel, ordered, in_turn, contended - atomic, by_row, atomic, privatised, bool(exclusive))
+    keyed = {memory: apart[memory] for memory in contended - atomic - by_row - privatised if apart[memory]}
+    return Sharing(parallel, ordered, in_turn, contended - atomic, by_row, atomic, privatised, keyed, bool(exclusive))
 
 
 def _takes_scattered_rows(program: ir.Program, memory: ir.Memory, vector_axis: VectorAxis) -> bool:

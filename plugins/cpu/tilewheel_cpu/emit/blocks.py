@@ -46,7 +46,7 @@ class Blocks:
         if not written.isdisjoint(sharing.in_turn):
             code.line("tw_cpu_await_turn(job, instance);")
         if locked:
-            code.line(code.unless_private(locked, "tw_cpu_lock(job, &job->lock);"))
+            code.line(code.unless_private(locked, f"tw_cpu_lock(job, {self._lock(locked)});"))
         match step:
             case Nest() if step in self._copies:
                 with code.block(f"if (!{self._copies[step]})"):
@@ -68,7 +68,14 @@ class Blocks:
             case _:
                 Position(code).statement(step)
         if locked:
-            code.line(code.unless_private(locked, "tw_cpu_unlock(&job->lock);"))
+            code.line(code.unless_private(locked, f"tw_cpu_unlock({self._lock(locked)});"))
+
+    def _lock(self, memory: ir.Memory) -> str:
+        code, key = self.code, ""
+        for level in code.plan.sharing.apart.get(memory, ()):
+            place = code.start(level.axis) if isinstance(level, ir.Tiles) else code.scalar(level.counter)
+            key = f"({key}) * 65599 + {place}" if key else f"(u64){place}"
+        return f"tw_cpu_row_lock(job, {key})" if key else "&job->lock"
 
     def _start_carries(self, loop: ir.Loop) -> None:
         for carry in loop.carries:

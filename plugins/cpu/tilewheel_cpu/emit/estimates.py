@@ -92,6 +92,8 @@ class Estimates:
             return f"steps(0, {self.code.size(level.parent)}, {self.code.size(level.axis)})"
         if isinstance(level, ir.Tiles | ir.Range) and self.extent(level):
             return self.code.count_of(level)
+        if isinstance(level, ir.Range) and ir.constant(level.step) == 1:
+            return self._guessed_length(level)
         return str(level.count if isinstance(level, ir.Threads) else GUESSED_STEPS)
 
     def _elements(self, axes: Sequence[Axis], around: Sequence[ir.Region]) -> list[str]:
@@ -105,15 +107,15 @@ class Estimates:
         level = self._levels[axis]
         return self._whole_length(level.parent) if level.parent else self.extent(level) or self._guessed_length(level)
 
-    def _guessed_length(self, level: ir.Tiles) -> str:
-        """Bounds that follow from the place in the grid are taken to share out the extent that the tiles index."""
+    def _guessed_length(self, level: Counted) -> str:
+        """Bounds that follow from the place in the grid are taken to share out the extent that the level indexes."""
         program = self.code.plan.program
         sources = self._dependence.of(ir.bounds(level))
         extents = [
             extent
             for access in ir.accesses(program)
             for index, extent in zip(access.indices, access.memory.extents, strict=True)
-            if isinstance(index, ir.Index) and index.axis is level.axis
+            if (index.axis if isinstance(index, ir.Index) else index) is ir.level_variable(level)
         ]
         if not extents or any(isinstance(source, ir.Load | ir.Atomic) for source in sources):
             return str(GUESSED_STEPS)

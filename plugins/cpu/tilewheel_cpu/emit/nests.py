@@ -210,7 +210,8 @@ class _Row(Vectors):
         if access in self.partners or (isinstance(access, ir.Load) and self._step(access) == 2):
             band, room = None, f"3 * {room}"
         elif band:
-            rows = code.size(band.rows) if isinstance(band.rows, ir.Axis) else code.scalar(band.rows.stop)
+            extent = access.memory.extents[band.places[0]]
+            rows = code.size(band.rows) if isinstance(band.rows, ir.Axis) else code.scalar(extent)
             room = f"band_room({code.is_banded(band)}, {rows}, {room})"
         spare = code.reserve(name, memory_type(access.memory.dtype), [room])
         print_row_fetch(self.position, access, self.axis)

@@ -228,7 +228,7 @@ def _print_sharing(code: Code, tiling: Tiling) -> None:
         code.line(f"tw_cpu_share_repeatably(&job, levels, {len(levels)}, {order});")
     else:
         code.line(f"job.instances = tw_cpu_share(levels, {len(levels)}, job.threads);")
-    if sharing.locked_by_row:
+    if sharing.locked_by_row or sharing.apart:
         code.line("job.row_locks = (char[ROW_LOCKS]){0};")
     for operand in code.plan.program.operands:
         if operand in sharing.privatised:

@@ -45,17 +45,19 @@ INLINE void make_pieces_worth_a_copy(tw_cpu_job* job, i64 cells) {
 }
 
 // Other threads may be adding to the operand itself, under `lock`, which may depend on `row`, or else atomically.
-#define ADD_COPY(T, job, tensor, rank, lock, is_atomic, lost, copy, rows, columns)                 \
-  for (i64 row = 0; row < (rows); ++row) {                                                         \
-    tw_cpu_lock(job, lock);                                                                        \
-    for (i64 column = 0; column < (columns); ++column) {                                           \
-      const T added = copy[row * (columns) + column];                                              \
-      T* const to = (T*)tensor.data + row * tensor.strides[0] + column * tensor.strides[rank - 1]; \
-      if (lost) add_compensated((f32*)to, lost, added);                                            \
-      else if (!is_atomic) *to += added;                                                           \
-      else if (added != 0) ATOMIC_UPDATE(T, to, old + added);                                      \
-    }                                                                                              \
-    tw_cpu_unlock(lock);                                                                           \
+#define ADD_COPY(T, job, tensor, rank, lock, is_atomic, lost, copy, rows, columns)                                    \
+  for (i64 row = 0; row < (rows); ++row) {                                                                            \
+    T *const cells = (T*)tensor.data + row * tensor.strides[0], *const terms = copy + row * (columns);                \
+    const i64 stride = tensor.strides[rank - 1], in_vectors = lost || is_atomic || stride != 1 ? 0 : (columns) & -W;  \
+    tw_cpu_lock(job, lock);                                                                                           \
+    for (i64 j = 0; j < in_vectors; j += W) store_##T(cells + j, load_##T(cells + j, W) + load_##T(terms + j, W), W); \
+    for (i64 j = in_vectors; j < (columns); ++j) {                                                                    \
+      T* const to = cells + j * stride;                                                                               \
+      if (lost) add_compensated((f32*)to, lost, terms[j]);                                                            \
+      else if (!is_atomic) *to += terms[j];                                                                           \
+      else if (terms[j] != 0) ATOMIC_UPDATE(T, to, old + terms[j]);                                                   \
+    }                                                                                                                 \
+    tw_cpu_unlock(lock);                                                                                              \
   }
 
 // A scattered add waits for its address, so a product by the stride would be a third of its time.

@@ -49,7 +49,7 @@ struct tw_cpu_job {
   bool is_stopped;
   _Alignas(64) int64_t next, turn;
   char lock;        // held while a tile is added to an Accumulate operand
-  char* row_locks;  // ROW_LOCKS of them, for operands whose rows are picked by loaded indices
+  char* row_locks;  // ROW_LOCKS of them, for operands whose rows or tiles can be added to side by side
 };
 
 // Does the pieces from `first` to `stop`.

@@ -103,6 +103,12 @@ void tw_cpu_sum_rows(f32* totals, const vf32* rows, i64 count) {
 // The next square starts here, or else ends with the extent and overlaps the one before.
 INLINE i64 fitted(i64 start, i64 side, i64 extent) { return maximum_i64(0, minimum_i64(start, extent - side)); }
 
+// Short rows are moved in bursts, between which the hardware would fetch nothing. The next tile lies `later` rows on.
+INLINE void fetch_later_rows(const char* first, i64 pitch, i64 rows, i64 later) {
+  if (pitch > 4 * CACHE_LINE || later < 4 * W) return;
+  for (i64 at = 0; at < rows * pitch; at += CACHE_LINE) PREFETCH(first, later * pitch + at);
+}
+
 // For few or short lines. If they are fewer than a square has, and the rows that they become leave no gaps, each of those
 // may run over into the next.
 INLINE void transpose_squares(const int bytes, const bool are_few, const tw_cpu_transposition* t) {
@@ -113,14 +119,17 @@ INLINE void transpose_squares(const int bytes, const bool are_few, const tw_cpu_
   for (int i = 0; are_few && i < side; ++i) repeated[i] = t->lines[minimum_i64(i, count - 1)];
   const address* const lines = are_few ? repeated : t->lines;
   char* const start = t->to;
+  const i64 distance = are_few ? 0 : (uintptr_t)lines[1] - (uintptr_t)lines[0];
   for (i64 next_j = 0; next_j < count; next_j += side) {
     const i64 j = fitted(next_j, side, count);
     const char* const* const from = (const char* const*)lines + j;
     // Narrow cells have no masked load on most processors, but a line may be read into those that follow it closely.
     const bool is_followed = bytes < 4 && j + 2 * W <= count && from[2 * W - 1] == from[0] + (2 * W - 1) * length * bytes;
+    fetch_later_rows(from[0], distance, side, count);
     for (i64 next_k = 0; next_k < length; next_k += side) {
       const i64 k = fitted(next_k, side, length);
       char* const to = start + j * bytes + k * pitch;
+      if (next_j == 0) fetch_later_rows(to, pitch, side, length);
       vector square[W];
       if (part == side || is_followed) UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i] + k * bytes, W);
       else UNROLLED(i, side) square[i * unit] = read_elements(bytes / unit, from[i], part * unit & (W - 1));

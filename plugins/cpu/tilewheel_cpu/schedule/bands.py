@@ -40,6 +40,7 @@ def find_bands(
     program: ir.Program, fusion: Fusion, steps: Mapping[ir.Node, Sequence[Sequence[Step]]]
 ) -> Iterator[Band]:
     accesses = Counter(node.memory for node in ir.walk(program) if isinstance(node, Access))
+    bounds = analysis.LoopBounds(program)
     for region, arms in steps.items():
         nests = [
             step for arm in arms for step in arm if isinstance(step, Nest) and step.is_vector and not step.strip_vectors
@@ -51,7 +52,7 @@ def find_bands(
             match nest.axes, region:
                 case (*_, rows, _), _ if rows in ir.union_axes(access.indices):
                     yield Band(nest, access, rows)
-                case (_,), ir.Loop(ir.Range() as level) if is_unseen and _steps_along(access, level, inside):
+                case (_,), ir.Loop(ir.Range() as level) if is_unseen and _steps_along(access, level, inside, bounds):
                     yield Band(nest, access, level)
 
 
@@ -63,10 +64,10 @@ def _boxes(fusion: Fusion, nest: Nest) -> Iterator[ir.Load | ir.Store]:
                 yield node
 
 
-def _steps_along(access: Access, level: ir.Range, inside: set[ir.Value]) -> bool:
+def _steps_along(access: Access, level: ir.Range, inside: set[ir.Value], bounds: analysis.LoopBounds) -> bool:
     """Whether the counter is one of its indices and stays in range, and nothing else of it changes in the loop."""
     if access.indices.count(level.counter) != 1 or ir.constant(level.step) != 1:
         return False
-    start, extent = ir.constant(level.start), access.memory.extents[access.indices.index(level.counter)]
+    extent = access.memory.extents[access.indices.index(level.counter)]
     others = (value for index in access.indices if index is not level.counter for value in index_inputs(index))
-    return start is not None and start >= 0 and level.stop is extent and inside.isdisjoint(others)
+    return bounds.is_within(level.counter, extent) and inside.isdisjoint(others)

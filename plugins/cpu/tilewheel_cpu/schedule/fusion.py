@@ -211,9 +211,24 @@ class Fusion:
             if isinstance(nest, Nest) and nest.axes == axes and nest.is_vector and not nest.crossing:
                 is_guarded = any(access.memory in self._sharing.guarded for access in (*nest.ordered, *ordered))
                 is_free = all(may_interleave(old, new, self._levels) for old in nest.ordered for new in ordered)
-                if not is_guarded and is_free and len(nest.roots) < _MOST_ROOTS:
+                if not is_guarded and is_free and len(nest.roots) < _MOST_ROOTS and not self._is_apart(root, nest):
                     nest.roots.append(root)
                     nest.ordered += ordered
                     return place
         steps.append(Nest(axes, is_vector, [root], ordered, crossing))
         return len(steps) - 1
+
+    def _is_apart(self, root: Node, nest: Nest) -> bool:
+        """Whether it writes another plane of an output, from other values.
+
+        Planes are often whole pages apart, and stores past the cache then take twice as long if they alternate.
+        """
+        if not (isinstance(root, ir.Store) and root.memory.mode is ir.Mode.OUT and root.indices[-1].axes):
+            return False
+        others = [old for old in nest.roots if isinstance(old, ir.Store) and old.memory is root.memory]
+        own, theirs = (
+            {value for group in self.expand(values) for value in group if nest.axes[-1] in value.axes}
+            for values in ([root.value], [x for old in nest.roots for x in computed_inputs(old)])
+        )
+        is_shared = any(not isinstance(value, ir.Const | ir.Index) for value in own & theirs)
+        return not is_shared and any(old.indices[-1] is root.indices[-1] for old in others)

@@ -52,7 +52,29 @@ def find_short_rows(
         return None
     if coalescing.merges(row[1]) or (row[0] is None and (ir.constant(row[1]) or 0) > LONGEST_SHORT_ROW):
         return None
-    return _with_other_lanes(_shortened(prepared, [row]), (row,))
+    found = _with_other_lanes(_shortened(prepared, [row]), (row,))
+    if not found or analysis.scatters(prepared):
+        return None
+    return replace(found, longest=longest) if (longest := _longest(found)) else None
+
+
+def _longest(found: ShortRows) -> int:
+    """A row in a lane saves idle lanes and the joining of lanes, and each access pays for that with a transposition."""
+    program, layout = found.program, found.layout
+    short = {axis for axis in ir.union_axes(ir.nodes_of(program, Value)) if _span(program, axis) in found.rows}
+    moved = [
+        node
+        for node in ir.nodes_of(program, ir.Load, ir.Store)
+        if node.indices and short & {*node.indices[-1].axes} and layout.vector_axis(ir.loop_axes(node)) not in short
+    ]
+    if any(isinstance(node, ir.Load) and node.fill and not isinstance(node.indices[-1], ir.Index) for node in moved):
+        # Every row passes a margin, and would be copied first.
+        return 0
+    if len(moved) <= 1:
+        return LONGEST_SHORT_ROW
+    if any(short & {*node.over} for node in ir.nodes_of(program, ir.Reduce)):
+        return 2 * LANES - 1
+    return LANES - 1 if len(moved) == 2 else LANES // 2 + 1
 
 
 def _has_short_rows(merged: passes.MergedAxes, coalescing: Coalescing) -> bool:

@@ -6,7 +6,7 @@ import enum
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from tilewheel import ir
+from tilewheel import analysis, ir
 from tilewheel.ir import Axis
 
 from tilewheel_cpu.analysis.accesses import line_along
@@ -43,6 +43,8 @@ _OUTER = replace(VECTOR, least=1, granule=1, efficient=1)
 _REDUCED_OUTER = replace(_OUTER, least=32, efficient=32)
 # Work that all its rows share is done again for each tile.
 _SHARING_OUTER = replace(_OUTER, least=16, efficient=16)
+# A matrix that all its rows are reduced with comes from memory again for each tile.
+_REUSING_OUTER = replace(_OUTER, least=8, efficient=8)
 # Where each element lies in a cache line of its own, the tile is a square, so that whole lines are used.
 GATHERED = replace(VECTOR, most=CACHE_LINE, efficient=CACHE_LINE)
 # A transposed tile lies in L2, with long runs on both sides. One that goes straight to its output needs no room.
@@ -120,6 +122,11 @@ def _plain_limits(plan: Plan) -> dict[Axis, Limits]:
         if nest.crossing or sum(map(cost_of, plan.fusion.nodes(nest))) > GATHER:
             larger = (axes for axes in shapes if set(nest.axes) < set(axes) and nest.axes[-1] not in outer)
             limits = {axis: _SHARING_OUTER for axes in larger for axis in axes if axis in outer - {*nest.axes}} | limits
+    matrices = {node for node in nodes if isinstance(node, ir.Load) and len(node.axes) > 1}
+    for node in ir.nodes_of(plan.program, ir.Reduce):
+        loads = analysis.Dependence(plan.program).of([node.source]) & matrices
+        for load in (each for each in loads if not set(node.over).isdisjoint(ir.loop_axes(each))):
+            limits = dict.fromkeys(outer & {*node.axes} - {*ir.loop_axes(load)}, _REUSING_OUTER) | limits
     inner = {axis for axes in shapes for axis in axes if axis not in outer}
     limits |= {axis: REDUCED_VECTOR if axis in limits else VECTOR for axis in inner}
     for access in (node for node in nodes if isinstance(node, ir.Load | ir.Store) and len(ir.loop_axes(node)) > 1):
