@@ -54,6 +54,7 @@ def find_sharing(program: ir.Program, vector_axis: VectorAxis) -> Sharing:
     atomic = contended & {node.memory for node in ir.nodes_of(program, ir.Atomic)}
     privatised = frozenset(memory for memory in contended if _is_privatisable(program, memory))
     by_row = frozenset(memory for memory in contended - atomic if _takes_scattered_rows(program, memory, vector_axis))
+    keyed: dict[ir.Memory, tuple[ir.Tiles | ir.Range, ...]]
     keyed = {memory: apart[memory] for memory in contended - atomic - by_row - privatised if apart[memory]}
     return Sharing(parallel, ordered, in_turn, contended - atomic, by_row, atomic, privatised, keyed, bool(exclusive))
 

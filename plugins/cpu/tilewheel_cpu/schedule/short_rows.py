@@ -64,7 +64,7 @@ def _longest(found: ShortRows) -> int:
     short = {axis for axis in ir.union_axes(ir.nodes_of(program, Value)) if _span(program, axis) in found.rows}
     moved = [
         node
-        for node in ir.nodes_of(program, ir.Load, ir.Store)
+        for node in ir.accesses(program)
         if node.indices and short & {*node.indices[-1].axes} and layout.vector_axis(ir.loop_axes(node)) not in short
     ]
     if any(isinstance(node, ir.Load) and node.fill and not isinstance(node.indices[-1], ir.Index) for node in moved):

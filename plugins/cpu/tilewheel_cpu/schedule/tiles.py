@@ -122,11 +122,11 @@ def _plain_limits(plan: Plan) -> dict[Axis, Limits]:
         if nest.crossing or sum(map(cost_of, plan.fusion.nodes(nest))) > GATHER:
             larger = (axes for axes in shapes if set(nest.axes) < set(axes) and nest.axes[-1] not in outer)
             limits = {axis: _SHARING_OUTER for axes in larger for axis in axes if axis in outer - {*nest.axes}} | limits
-    matrices = {node for node in nodes if isinstance(node, ir.Load) and len(node.axes) > 1}
+    dependence = analysis.Dependence(plan.program)
     for node in ir.nodes_of(plan.program, ir.Reduce):
-        loads = analysis.Dependence(plan.program).of([node.source]) & matrices
-        for load in (each for each in loads if not set(node.over).isdisjoint(ir.loop_axes(each))):
-            limits = dict.fromkeys(outer & {*node.axes} - {*ir.loop_axes(load)}, _REUSING_OUTER) | limits
+        for load in dependence.of([node.source]):
+            if isinstance(load, ir.Load) and len(load.axes) > 1 and not set(node.over).isdisjoint(load.axes):
+                limits = dict.fromkeys(outer & {*node.axes} - {*load.axes}, _REUSING_OUTER) | limits
     inner = {axis for axes in shapes for axis in axes if axis not in outer}
     limits |= {axis: REDUCED_VECTOR if axis in limits else VECTOR for axis in inner}
     for access in (node for node in nodes if isinstance(node, ir.Load | ir.Store) and len(ir.loop_axes(node)) > 1):
