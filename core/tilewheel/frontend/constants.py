@@ -86,7 +86,10 @@ class Constants:
             if name in (free := function.__code__.co_freevars):
                 assert function.__closure__ is not None
                 value = _contents(cell := function.__closure__[free.index(name)])
-                self._tests.append(lambda: _is_same(_contents(cell), value))
+                if value is MISSING:
+                    self._tests.append(lambda: _contents(cell) is MISSING)
+                else:
+                    self._attributes.append((cell, "cell_contents", value))
             else:
                 value = function.__globals__.get(name, MISSING)
                 if not any(scope is function.__globals__ and known == name for scope, known, _ in self._names):

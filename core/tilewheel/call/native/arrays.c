@@ -22,8 +22,8 @@ typedef struct {
 enum { NUMPY_WRITEABLE = 0x400, SWAPPED_ORDER = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? '>' : '<' };
 
 static void free_library(tw_library* library) {
-  PyObject* held[] = {library->type,         library->python,     library->export,         library->note_writes,
-                      library->grad_enabled, library->is_negated, library->is_transforming};
+  PyObject* held[] = {library->type,        library->python,       library->export,     library->allocate,
+                      library->note_writes, library->grad_enabled, library->is_negated, library->is_transforming};
   for (size_t i = 0; i < sizeof held / sizeof *held; i++) Py_XDECREF(held[i]);
   PyMem_Free(library);
 }
@@ -51,8 +51,8 @@ const tw_library* tw_library_of(tw_caller* caller, PyObject* object) {
   if (!library) return PyErr_NoMemory(), NULL;
   PyObject *fields = tw_call_method(caller->libraries, "native_fields", type, NULL), *exchange;
   int mutable;
-  if (!fields || !PyArg_ParseTuple(fields, "OiOpOOOOO", &library->python, &library->kind, &exchange, &mutable,
-                                   &library->export, &library->note_writes, &library->grad_enabled,
+  if (!fields || !PyArg_ParseTuple(fields, "OiOpOOOOOO", &library->python, &library->kind, &exchange, &mutable,
+                                   &library->export, &library->allocate, &library->note_writes, &library->grad_enabled,
                                    &library->is_negated, &library->is_transforming)) {
     Py_XDECREF(fields);
     return PyMem_Free(library), NULL;
@@ -60,7 +60,7 @@ const tw_library* tw_library_of(tw_caller* caller, PyObject* object) {
   library->type = tw_share(type);
   library->mutable = mutable;
   library->exchange = usable_exchange(exchange);
-  PyObject* held[] = {library->python,       library->export,     library->note_writes,
+  PyObject* held[] = {library->python,       library->export,     library->allocate,       library->note_writes,
                       library->grad_enabled, library->is_negated, library->is_transforming};
   for (size_t i = 0; i < sizeof held / sizeof *held; i++) Py_INCREF(held[i]);
   Py_DECREF(fields);
@@ -167,7 +167,7 @@ tw_verdict tw_read_array(tw_caller* caller, PyObject* object, tw_argument* argum
   dl_tensor borrowed;
   if (!library->exchange) verdict = read_capsule(object, argument);
   else verdict = library->exchange->borrow(object, &borrowed) ? doubt_failure() : read_dlpack(&borrowed, argument);
-  return verdict == TW_PASSED && library->kind == TW_TORCH ? check_torch(caller, object, argument) : verdict;
+  return verdict == TW_PASSED && library->kind == TW_TORCH && !argument->made ? check_torch(caller, object, argument) : verdict;
 }
 
 // 1 if the argument's library tells its current stream, 0 if not, and -1 on an error.

@@ -64,7 +64,7 @@ enum { TW_FOREIGN, TW_NUMPY, TW_NUMPY_SCALAR, TW_DLPACK, TW_TORCH };
 
 typedef struct tw_library {
   struct tw_library* next;
-  PyObject *type, *python, *export, *note_writes;
+  PyObject *type, *python, *export, *allocate, *note_writes;
   PyObject *grad_enabled, *is_negated, *is_transforming;  // None, but for PyTorch
   const dl_exchange* exchange;
   int kind;

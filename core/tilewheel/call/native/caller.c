@@ -212,7 +212,8 @@ static int allocate(frame* f, const tw_parameter* parameter, tw_argument* argume
   }
   if (!shape) return -1;
   PyObject* like = f->first ? f->first->object : Py_None;
-  argument->made = PyObject_CallFunctionObjArgs(f->caller->allocate, shape, slot->dtype, like, NULL);
+  argument->made = f->first ? PyObject_CallFunctionObjArgs(f->first->library->allocate, like, shape, slot->dtype, NULL)
+                            : PyObject_CallFunctionObjArgs(f->caller->allocate, shape, slot->dtype, like, NULL);
   Py_DECREF(shape);
   if (argument->made == Py_None) {
     Py_DECREF(argument->made);

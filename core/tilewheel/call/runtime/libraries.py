@@ -190,9 +190,13 @@ class NumPy(_Allocating):
     kind = NUMPY
 
     def __init__(self) -> None:
+        import ctypes
+
         import numpy
 
         self._numpy = numpy
+        # NumPy's own ways to an address take three times as long.
+        self._address = lambda memory: ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._dtype = functools.cache(numpy_dtype)
 
     def view(self, array: Any) -> View:
@@ -210,7 +214,7 @@ class NumPy(_Allocating):
         if size < _ALIGNED_FROM_BYTES:
             return self._numpy.empty(shape, element)
         memory = self._numpy.empty(size + _ALIGNMENT, "u1")
-        return self._numpy.ndarray(shape, element, memory, -memory.ctypes.data % _ALIGNMENT)
+        return self._numpy.ndarray(shape, element, memory, -self._address(memory) % _ALIGNMENT)
 
 
 class Torch(_Allocating):
@@ -298,7 +302,8 @@ class Torch(_Allocating):
         super().order_before(array.detach(), stream)
 
     def allocate(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        return self._torch.empty(shape, dtype=self._dtypes[dtype], device=like.device)
+        # PyTorch reads separate extents sooner than a tuple.
+        return self._torch.empty(*shape or [()], dtype=self._dtypes[dtype], device=like.device)
 
     def dense_copy(self, array: Any) -> Any:
         return array.clone(memory_format=self._torch.contiguous_format)
@@ -368,7 +373,8 @@ def native_fields(array_type: type) -> tuple[Any, ...]:
     """A `tw_library` of native/call.h."""
     library = _library_of_type(array_type)
     of_torch = (getattr(library, name, None) for name in ("grad_enabled", "is_negated", "is_transforming"))
-    return library, library.kind, library.exchange, library.mutable, library.export, library.note_writes, *of_torch
+    methods = library.export, library.allocate, library.note_writes
+    return library, library.kind, library.exchange, library.mutable, *methods, *of_torch
 
 
 def allocate(shape: tuple[int, ...], dtype: str, like: Any) -> Any:
