@@ -240,3 +240,27 @@ def test_sums_of_products_are_dots(agree):
     assert tw.printed_kernels(spelt_as_sums, "cpu")[-1].source.count("tw_cpu_dot ") == 2
     for m, n, k in (1, 1, 0), (19, 21, 500):
         agree(spelt_as_sums, whole_numbers(m, k), whole_numbers(k), whole_numbers(k, n))
+
+
+@kernel
+def squared_distances(points: f32[M, K], centres: f32[N, K], squares: Out[f32[N, M]]):
+    for m in grid(tiles(M)):
+        gap = points[m, :] - centres[:, :]
+        squares[:, m] = (gap * gap).sum(K)
+
+
+@kernel
+def distances_in_steps(a: f32[M, K], b: f32[N, K], out: Out[f32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        total = zeros(m, n)
+        for k in tiles(K, size=7):
+            total += abs(a[m, k] - b[n, k]).sum(k)
+        out[m, n] = total
+
+
+@pytest.mark.parametrize("function", [squared_distances, distances_in_steps])
+def test_two_rows_of_a_pairing_share_each_load(agree, function):
+    assert "UNROLLED(v, 2)" in tw.printed_kernels(function, "cpu")[-1].source
+    random = np.random.default_rng(0)
+    for m, n, k in [(1, 1, 1), (70, 33, 5), (33, 70, 300), (37, 37, 0), (3, 0, 4)]:
+        agree(function, *(random.integers(0, 9, (rows, k)).astype("f") for rows in (m, n)))

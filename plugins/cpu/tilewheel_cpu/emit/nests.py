@@ -19,7 +19,7 @@ from tilewheel_cpu.emit.lines import list_lines
 from tilewheel_cpu.emit.prefetching import Fetches, print_row_fetch
 from tilewheel_cpu.emit.scalars import Position
 from tilewheel_cpu.emit.spellings import identity, memory_type, operation, to_memory, value_type
-from tilewheel_cpu.emit.strips import print_strip_reductions
+from tilewheel_cpu.emit.strips import print_jammed_reduction, print_strip_reductions
 from tilewheel_cpu.emit.sums import part_of_tile, start_sum
 from tilewheel_cpu.emit.vectors import Vectors
 from tilewheel_cpu.schedule.bands import Band
@@ -43,7 +43,7 @@ def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
     if nest.crossing:
         _print_transposition(code, nest, nest.crossing)
     elif nest.strip_vectors:
-        print_strip_reductions(code, nest)
+        (print_jammed_reduction if nest.is_jammed else print_strip_reductions)(code, nest)
     elif nest.is_vector:
         _print_rows(code, nest, roots, fetches, 0, {})
     else:

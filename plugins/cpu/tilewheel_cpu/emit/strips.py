@@ -72,6 +72,38 @@ def print_strip_reductions(code: Code, nest: Nest) -> None:
         strip.flush()
 
 
+def print_jammed_reduction(code: Code, nest: Nest) -> None:
+    """The C compiler merges the loads that the two positions share. After an odd count, the last is done twice."""
+    (node,), (*outer, pair, rows, axis), vectors = nest.roots, nest.axes, nest.strip_vectors
+    assert isinstance(node, ir.Reduce)
+    first, totals, c_type = code.names.fresh(f"{pair.name}_pair"), code.names.fresh("totals"), value_type(node.dtype)
+    total, strip = f"{totals}[v * {vectors} + u]", _Strip(code, axis, vectors, None)
+
+    @contextlib.contextmanager
+    def both(condition: str = "") -> Iterator[None]:
+        with code.block(f"UNROLLED(v, 2){condition}"):
+            code.line(f"const i64 {code.at(pair)} = minimum_i64({first} + v, {code.count(pair)} - 1);")
+            yield
+            strip.flush()
+
+    pairs = f"for (i64 {first} = 0; {first} < {code.count(pair)}; {first} += 2)"
+    with code.loops(outer), code.block(pairs), strip.each():
+        code.line(f"v{c_type} {totals}[{2 * vectors}];")
+        code.line(f"UNROLLED(u, {2 * vectors}) {totals}[u] = splat_{c_type}({identity(node)});")
+        long = sums.start_sum(code, [f"{2 * vectors} * W"]) if may_be_long(node, node.over) else None
+        with code.loops([rows]):
+            with both():
+                strip.block(code.plan.fusion.expand(computed_inputs(node))[0], is_live=True)
+                strip.body.append(f"{total} = {bare(_joined(node, strip.vector(node.source), total))};")
+            if long:
+                code.line(f"COUNT_STRIP_TERMS({long}, 1, {totals})")
+        code.line(f"POLL({code.count(rows)} * {2 * vectors} + 1)")
+        if long:
+            code.line(f"FINISH_STRIP_SUM({long}, {totals});")
+        with both(f" if ({first} + v < {code.count(pair)})"):
+            strip.write(node, _joined(node, total, strip.stored(node)) if node in code.plan.fusion.running else total)
+
+
 def _joined(node: ir.Reduce, x: str, y: str) -> str:
     return operation(ir.REDUCTIONS[node.op].combine, node.dtype, (x, y), is_vector=True)
 

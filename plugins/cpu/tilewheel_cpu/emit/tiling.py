@@ -27,6 +27,8 @@ from tilewheel_cpu.schedule.tiles import (
 _LONG_RUN, _LARGEST_TILE, _BAND_COLUMNS = 512, 1 << 21, 256
 _THIN_COMPUTED_DEPTH = 512
 """With few rows, a right side that is computed stays in L1."""
+_STREAMED_LINES = 4
+"""A vector is multiplied by so many lines of a matrix at a time, so even a few long ones can be shared out."""
 _FEWEST_ROWS = 48
 """Whole register blocks and whole vectors."""
 
@@ -61,6 +63,8 @@ class Tiling:
                 return "1"
             if axis in product.right.axes and (is_packed := self._is_packed(product, axis)):
                 return f"{is_packed} ? TW_CPU_PANEL : {self.limits[axis].granule}"
+            if axis in product.right.axes and not product.left.axes and product.right.along[0] is product.dot.over:
+                return str(_STREAMED_LINES)
         return str(self.limits[axis].granule)
 
     def _is_packed(self, product: Product, axis: Axis) -> str | None:

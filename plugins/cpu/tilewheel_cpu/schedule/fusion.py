@@ -35,6 +35,8 @@ class Nest:
     """If its one root is a transposing load, or a store of one, the axis along which that lies in memory."""
     strip_vectors: int = 0
     """Unless 0, it only reduces across its rows, and does so for a strip of this many vectors at a time."""
+    is_jammed: bool = False
+    """Whether each strip serves two positions of the next axis outwards, which share its loads."""
     is_unrolled: bool = False
 
 

@@ -24,7 +24,7 @@ from tilewheel_cpu.schedule.products import Product, see_product
 from tilewheel_cpu.schedule.short_rows import ShortRows, find_short_rows
 from tilewheel_cpu.schedule.strips import StripLoop, find_strip_loops, vectors_for
 
-_SHORT_BODY = 24
+_SHORT_BODY, _JAMMED_BODY = 24, 6
 """In instructions."""
 
 
@@ -103,6 +103,7 @@ def _plan(program: ir.Program, layout: Layout, coalescing: Coalescing, filled: t
     for arm in (arm for arms in steps.values() for arm in arms):
         for nest in (step for step in arm if isinstance(step, Nest)):
             nest.strip_vectors = _strip_vectors(nest, fusion, buffers, is_wide)
+            nest.is_jammed = _is_worth_jamming(nest, fusion, is_wide)
             nest.is_unrolled = _is_hot(nest, arm, nests) and _is_short(nest, fusion)
     return Plan(
         program=program,
@@ -143,6 +144,17 @@ def _strip_vectors(nest: Nest, fusion: Fusion, buffers: Mapping[Value, Buffer], 
         for node in others
     )
     return vectors_for(reductions, nest.axes[-1], is_wide) if reductions and is_made_of_tiles else 0
+
+
+def _is_worth_jamming(nest: Nest, fusion: Fusion, is_wide: bool) -> bool:
+    """A short body waits for its loads, and for its few totals' last step."""
+    if not (nest.strip_vectors and len(nest.axes) > 2 and len(nest.roots) == 1):
+        return False
+    (root,), (*_, outer, rows, axis) = nest.roots, nest.axes
+    is_shared = any({rows, axis} <= {*leaf.axes} and outer not in leaf.axes for leaf in fusion.leaves(root))
+    fits = is_wide or all(value.dtype.bits < 64 for value in ir.results(root))
+    work = sum(cost_of(node) for node in fusion.nodes(nest) if axis in ir.loop_axes(node))
+    return is_shared and fits and work <= _JAMMED_BODY
 
 
 def _is_hot(nest: Nest, beside: Sequence[Step], nests: Sequence[Nest]) -> bool:
