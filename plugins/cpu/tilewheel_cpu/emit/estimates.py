@@ -46,11 +46,11 @@ class Estimates:
         )
 
     def gathered_reads(self, operand: ir.Memory) -> str | None:
-        """The cells that vectors along an input's rows read, with those that no band serves counted twice.
+        """The cells that vectors along an input's rows read, with those that no band serves counted as they cost.
 
-        None if no cell is read again.
+        None if each cell is read once, in a band.
         """
-        plan, terms, is_read_again = self.code.plan, [], False
+        plan, terms, may_gain = self.code.plan, [], False
         sides = {
             side.value: side for each in plan.products.values() for side in (each.left, each.right) if side.in_place
         }
@@ -59,15 +59,15 @@ class Estimates:
                 continue
             lines = sides[load].along if load in sides else [plan.layout.vector_axis(load.axes)]
             if all(axis in load.indices[-1].axes for axis in lines):
-                is_box = analysis.classify(load).kind is analysis.AccessKind.TENSOR
                 nests = [nest for nest in plan.nests if load in plan.fusion.nodes(nest)]
                 for axes, is_banded in [(n.axes, (n, load) in plan.bands) for n in nests] or [(load.axes, False)]:
                     factors = self._elements(axes, around)
-                    terms.append(" * ".join(["1.0" if is_banded else "2.0", *factors]))
-                    is_read_again |= not is_box or len(factors) > len(load.indices)
+                    weight = "1.0" if is_banded else f"cost_of_gathering(&{self.code.operand(operand)})"
+                    terms.append(" * ".join([weight, *factors]))
+                    may_gain |= not is_banded or len(factors) > len(load.indices)
         counts = Counter(terms)
         total = " + ".join(f"{count} * " * (count > 1) + term for term, count in counts.items())
-        return total if is_read_again or len(terms) > 1 else None
+        return total if may_gain or len(terms) > 1 else None
 
     def adds(self, memory: ir.Memory) -> tuple[str, str]:
         """The terms that are added to an operand, and those that meet in one cell. It needs the tile sizes."""

@@ -121,10 +121,17 @@ INLINE bool are_joined(const tw_tensor* tensor, i64 stop) {
   return shape[1] <= 256 && strides[0] == shape[1] * strides[1] && maximum_i64(shape[0], abs_i64(stop)) * shape[1] < 1 << 30;
 }
 
-// An input whose rows are not runs of memory is copied first, if the launch would gather its cells several times.
+// What gathering a cell costs, beside moving it in a band. Far apart, each takes a cache line of its own.
+INLINE double cost_of_gathering(const tw_tensor* input) {
+  bool has_runs = false;
+  for (int place = 0; place < input->rank - 1; ++place) has_runs |= input->strides[place] == 1 && input->shape[place] >= W;
+  return has_runs && abs_i64(input->strides[input->rank - 1]) * input->element_bytes >= 64 ? 4 : 1.5;
+}
+
+// An input whose rows are not runs of memory is copied first, if reading it would cost as much as moving it twice.
 INLINE bool is_worth_packing(const tw_tensor* input, double cells, double reads) {
   const i64 stride = input->strides[input->rank - 1];
-  return abs_i64(stride) > 1 && cells > 0 && reads > 2.5 * cells && cells * input->element_bytes <= 0x1p28;
+  return abs_i64(stride) > 1 && cells > 0 && reads > 1.9 * cells && cells * input->element_bytes <= 0x1p28;
 }
 
 // Gives `launch` the call with a dense copy of one of its `count` operands.

@@ -6,7 +6,7 @@ typedef vi32 vector;
 #define EACH_OF_L EACH_LANE
 #include "tw_cpu_blocks.h"
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, LINES_AHEAD = 32 };
 
 // Narrow elements take a lane each.
 INLINE vector read_elements(int bytes, const char* at, i64 count) {
@@ -40,19 +40,18 @@ INLINE void stream(char* to, const char* from) {
 // Meanwhile it fetches what lies `ahead` bytes further on.
 INLINE void transpose_block(const int bytes, char block[W][CACHE_LINE], const char* const* from, i64 k, i64 length,
                             i64 ahead) {
-  for (int j = 0; j < CACHE_LINE / bytes; j += bytes == 8 ? 1 : W) {
-    if (bytes == 8) {
-      for (int i = 0; i < length; ++i) ((u64*)block[i])[j] = ((const u64*)from[j])[k + i];
-      continue;
+  const int unit = bytes == 8 ? 2 : 1, side = W / unit;
+  for (int j = 0; j < CACHE_LINE / bytes; j += side)
+    UNROLLED(half, unit) if (half * side < length) {
+      const i64 at = (k + half * side) * bytes, cells = minimum_i64(W, (length - half * side) * unit);
+      vector rows[W];
+      UNROLLED(i, side) {
+        if (half == 0) PREFETCH(from[j + i], at + ahead);
+        rows[i * unit] = read_elements(bytes / unit, from[j + i] + at, cells);
+      }
+      transpose_units(rows, unit);
+      UNROLLED(i, side) write_elements(bytes / unit, block[half * side + i] + j * bytes, rows[i * unit], W);
     }
-    vector rows[W];
-    UNROLLED(i, W) {
-      PREFETCH(from[j + i], k * bytes + ahead);
-      rows[i] = read_elements(bytes, from[j + i] + k * bytes, length);
-    }
-    transpose(rows);
-    UNROLLED(i, W) write_elements(bytes, block[i] + j * bytes, rows[i], W);
-  }
 }
 
 INLINE void transpose_lines(const int bytes, const tw_cpu_transposition* t) {
@@ -126,6 +125,9 @@ INLINE void transpose_squares(const int bytes, const bool are_few, const tw_cpu_
     // Narrow cells have no masked load on most processors, but a line may be read into those that follow it closely.
     const bool is_followed = bytes < 4 && j + 2 * W <= count && from[2 * W - 1] == from[0] + (2 * W - 1) * length * bytes;
     fetch_later_rows(from[0], distance, side, count);
+    if (distance > 4 * CACHE_LINE && j + LINES_AHEAD + side <= count)
+      UNROLLED(i, side) for (i64 at = 0; at < length * bytes + CACHE_LINE - 1; at += CACHE_LINE)
+        PREFETCH(from[LINES_AHEAD + i], minimum_i64(at, length * bytes - 1));
     for (i64 next_k = 0; next_k < length; next_k += side) {
       const i64 k = fitted(next_k, side, length);
       char* const to = start + j * bytes + k * pitch;
