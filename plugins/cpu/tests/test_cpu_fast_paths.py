@@ -505,3 +505,21 @@ def test_padded_rows_are_read_in_place_up_to_their_ends(target, dtype, between_g
         out, peaks = compiled(between_guard_pages(x, at_end), shift=shift, taps=3)
         assert (out == np.maximum(moved(-1, shift, 7), moved(0, -shift, 0))).all()
         assert (peaks == np.max([moved(1, shift + tap, 3) for tap in range(3)], 0)).all()
+
+
+@kernel
+def pooled(x: f32[M, N], out: Out[f32[M // 2, N // 2]]):
+    for m, n in grid(tiles(M // 2), tiles(N // 2)):
+        out[m, n] = x[2 * m, 2 * n] + 3 * x[2 * m + 1, 2 * n + 1]
+
+
+@kernel
+def less_the_greatest(x: f64[M, N], out: Out[f64[M, N]]):
+    for m in grid(tiles(M)):
+        out[m, :] = x[m, :] - x[m, :].max(N)
+
+
+@pytest.mark.parametrize("shape", [(2, 70_001), (4, 66_000), (33, 37), (67, 301), (130, 64)])
+def test_column_major_inputs_that_are_gathered_or_read_twice(agree, shape):
+    agree(pooled, np.asfortranarray(whole_numbers(*shape)))
+    agree(less_the_greatest, np.asfortranarray(whole_numbers(*shape, dtype=np.float64)))

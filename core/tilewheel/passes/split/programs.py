@@ -94,7 +94,9 @@ class _Writer:
         # A CPU takes one row at a time by itself, or all of them if they turn out to lie side by side.
         is_left_open = not self.cut.is_wide and not any(isinstance(x.over, ir.Range) for x in loops)
         axes = {
-            axis: replace(axis, size=None if is_left_open else 1, typical=1 if self.cut.is_wide or is_left_open else None)
+            axis: replace(
+                axis, size=None if is_left_open else 1, typical=1 if self.cut.is_wide or is_left_open else None
+            )
             for axis in rows
             if axis not in self.cut.dense
         }
