@@ -194,9 +194,7 @@ class NumPy(_Allocating):
 
         import numpy
 
-        self._numpy = numpy
-        # NumPy's own ways to an address take three times as long.
-        self._address = lambda memory: ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._numpy, self._ctypes = numpy, ctypes
         self._dtype = functools.cache(numpy_dtype)
 
     def view(self, array: Any) -> View:
@@ -214,7 +212,9 @@ class NumPy(_Allocating):
         if size < _ALIGNED_FROM_BYTES:
             return self._numpy.empty(shape, element)
         memory = self._numpy.empty(size + _ALIGNMENT, "u1")
-        return self._numpy.ndarray(shape, element, memory, -self._address(memory) % _ALIGNMENT)
+        # NumPy's own ways to an address take three times as long.
+        address = self._ctypes.addressof(self._ctypes.c_char.from_buffer(memory))
+        return self._numpy.ndarray(shape, element, memory, -address % _ALIGNMENT)
 
 
 class Torch(_Allocating):
