@@ -211,7 +211,7 @@ class NumPy(_Allocating):
         size = math.prod(shape) * element.itemsize
         if size < _ALIGNED_FROM_BYTES:
             return self._numpy.empty(shape, element)
-        memory = self._numpy.empty(size + _ALIGNMENT, "u1")
+        memory: Any = self._numpy.empty(size + _ALIGNMENT, "u1")
         # NumPy's own ways to an address take three times as long.
         address = self._ctypes.addressof(self._ctypes.c_char.from_buffer(memory))
         return self._numpy.ndarray(shape, element, memory, -address % _ALIGNMENT)
