@@ -230,6 +230,15 @@ def test_rows_take_a_lane_each_up_to_a_length_that_falls_with_the_transpositions
     assert [re.findall(r"are_short_rows\(.*, (\d+)\)\)", each) for each in sources] == [["24"], ["15"], ["5"], []]
 
 
+@pytest.mark.parametrize("function", [gaps, bends])
+def test_a_stencil_reads_a_column_major_input_where_it_lies(agree, function):
+    assert "runs_along(" in tw.printed_kernels(function, "cpu")[-1].source
+    for shape in [(64, 2), (67, 3), (300, 131), (131, 300), (31, 40)]:
+        x = np.random.default_rng(0).integers(1, 99, shape).astype("f")
+        agree(function, np.asfortranarray(x))
+        agree(function, np.asfortranarray(np.tile(x, (2, 2)))[: shape[0], ::-2])
+
+
 @kernel
 def shifted_pixels(x: f32[B, M, N], reach: i32, out: Out[f32[B, M - 1, N]]):
     for b, m in grid(tiles(B), range(1, M)):

@@ -176,8 +176,11 @@ def _print_choice(code: Code, short: ShortRows) -> None:
     tests = [f"are_short_rows({rows}, {length}, {short.longest})" for length in lengths or ["1"]]
     if merged := short.merged:
         tests = [f"are_joined(&call->operands[{number}], {code.scalar(merged.stop)})" for number in merged.operands]
+    numbers = {memory: number for number, memory in enumerate(short.program.operands)}
+    turned = [f"runs_along(&call->operands[{numbers[x]}], {place})" for x, place in short.turned if x in numbers]
     code.lines += ["#ifndef TW_LAST_RESORT"]
-    code.line(f"if ({' && '.join(tests)}) return launch_short_rows(call);")
+    for each in filter(None, [tests * bool(short.longest), turned]):
+        code.line(f"if ({' && '.join(each)}) return launch_short_rows(call);")
     code.lines += ["#endif"]
 
 

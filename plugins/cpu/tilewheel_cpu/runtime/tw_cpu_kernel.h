@@ -115,6 +115,11 @@ INLINE bool is_column_major(const tw_tensor* tensor, int rows, int columns) {
 // Whether it is quicker to transpose the rows, and give each a lane.
 INLINE bool are_short_rows(i64 rows, i64 length, i64 longest) { return length <= longest && rows >= 2 * maximum_i64(length, W); }
 
+// Whether its long runs of memory lie along another place than the last.
+INLINE bool runs_along(const tw_tensor* tensor, int place) {
+  return tensor->strides[place] == 1 && tensor->shape[place] >= 4 * W && tensor->strides[tensor->rank - 1] != 1;
+}
+
 // Whether short rows lie end to end, so that they and the first `stop` of them can be counted as one.
 INLINE bool are_joined(const tw_tensor* tensor, i64 stop) {
   const i64 *const shape = tensor->shape + tensor->rank - 2, *const strides = tensor->strides + tensor->rank - 2;

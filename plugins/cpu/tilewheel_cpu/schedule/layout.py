@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +27,7 @@ class Layout:
             if second not in inner[first] and first not in analysis.reached(inner, [second]):
                 inner[first].append(second)
         self._ranks: dict[Axis, int] = {}
+        self._has_crossings = True
 
         def place(axis: Axis) -> None:
             if axis not in self._ranks:
@@ -43,9 +45,15 @@ class Layout:
     def vector_axis(self, axes: Iterable[Axis]) -> Axis:
         return max(axes, key=self._ranks.__getitem__)
 
+    def without_crossings(self) -> Layout:
+        """Its loads take no tiles. They move in bands if the launch finds that they lie across the lanes."""
+        other = copy.copy(self)
+        other._has_crossings = False
+        return other
+
     def crossing(self, node: ir.Node) -> Axis | None:
         """For a load that must be transposed, the axis along which it lies in memory."""
-        if not isinstance(node, ir.Load) or len(node.axes) < 2 or node.dtype is ir.boolean:
+        if not (self._has_crossings and isinstance(node, ir.Load)) or len(node.axes) < 2 or node.dtype is ir.boolean:
             return None
         form, last = direct_form(node.indices[-1]), self.sorted(node.axes)[-1]
         axis = form.unit_axis if form else None

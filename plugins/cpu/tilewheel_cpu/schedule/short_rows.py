@@ -1,6 +1,7 @@
 """Finds a second form of a program, for calls whose rows turn out to be short.
 
-Rows that lie end to end become one, if only shifts tell them apart. Otherwise each lane takes a row of its own.
+Rows that lie end to end become one, if only shifts tell them apart. Otherwise each lane takes a row of its own,
+which also suits a stencil whose inputs turn out to be column-major.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 from tilewheel import analysis, ir, passes
 from tilewheel.ir import Axis, Node, Value
 
+from tilewheel_cpu.analysis.accesses import place_of
 from tilewheel_cpu.analysis.coalescing import Coalescing
 from tilewheel_cpu.analysis.costs import LANES, LONGEST_SHORT_ROW, cycles_of, guessed_elements
 from tilewheel_cpu.schedule.layout import Layout, choose_layout
@@ -34,6 +36,8 @@ class ShortRows:
     """The rows that then share a vector, if the launch can count them."""
     longest: int = LONGEST_SHORT_ROW
     merged: passes.MergedAxes | None = None
+    turned: tuple[tuple[ir.Memory, int], ...] = ()
+    """A stencil's inputs. If each is contiguous at its place, they are read where they lie, and rows may be long."""
 
 
 def find_short_rows(
@@ -55,24 +59,33 @@ def find_short_rows(
     found = _with_other_lanes(_shortened(prepared, [row]), (row,))
     if not found or analysis.scatters(prepared):
         return None
-    return replace(found, longest=longest) if (longest := _longest(found)) else None
+    moved = _moved(found)
+    found = replace(found, longest=_longest(found, moved))
+    loads = [node for node in moved if isinstance(node, ir.Load)]
+    is_map = not any(map(ir.crossed, nodes)) and not ir.nodes_of(prepared, ir.Loop)
+    if is_map and len(loads) > len({load.memory for load in loads}):
+        places = ((x.memory, place_of(x, found.layout.vector_axis(x.axes))) for x in loads)
+        return replace(found, layout=found.layout.without_crossings(), turned=tuple(dict.fromkeys(places)))
+    return found if found.longest else None
 
 
-def _longest(found: ShortRows) -> int:
-    """A row in a lane saves idle lanes and the joining of lanes, and each access pays for that with a transposition."""
-    program, layout = found.program, found.layout
+def _moved(found: ShortRows) -> list[ir.Load | ir.Store | ir.Atomic]:
+    """The accesses whose rows the lanes cross."""
+    program, vector_axis = found.program, found.layout.vector_axis
     short = {axis for axis in ir.union_axes(ir.nodes_of(program, Value)) if _span(program, axis) in found.rows}
-    moved = [
-        node
-        for node in ir.accesses(program)
-        if node.indices and short & {*node.indices[-1].axes} and layout.vector_axis(ir.loop_axes(node)) not in short
-    ]
+    along = (node for node in ir.accesses(program) if node.indices and short & {*node.indices[-1].axes})
+    return [node for node in along if vector_axis(ir.loop_axes(node)) not in short]
+
+
+def _longest(found: ShortRows, moved: Sequence[ir.Load | ir.Store | ir.Atomic]) -> int:
+    """A row in a lane saves idle lanes and the joining of lanes, and each access pays for that with a transposition."""
     if any(isinstance(node, ir.Load) and node.fill and not isinstance(node.indices[-1], ir.Index) for node in moved):
         # Every row passes a margin, and would be copied first.
         return 0
     if len(moved) <= 1:
         return LONGEST_SHORT_ROW
-    if any(short & {*node.over} for node in ir.nodes_of(program, ir.Reduce)):
+    reduced = (axis for node in ir.nodes_of(found.program, ir.Reduce) for axis in node.over)
+    if any(_span(found.program, axis) in found.rows for axis in reduced):
         return 2 * LANES - 1
     return LANES - 1 if len(moved) == 2 else LANES // 2 + 1
 
