@@ -161,7 +161,7 @@ def to_mps(device, monkeypatch):
         pending.append(lambda: tensor.copy_(torch.from_numpy(array)))
         return tensor.as_subclass(OnMps)
 
-    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: empty(shape, dtype=dtype).as_subclass(OnMps))
+    monkeypatch.setattr(torch, "empty", lambda *shape, dtype, device: empty(*shape, dtype=dtype).as_subclass(OnMps))
     monkeypatch.setattr(torch.mps, "synchronize", lambda: [pending.pop()() for _ in pending[:]])
     return to_mps
 
