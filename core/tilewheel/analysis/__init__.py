@@ -30,7 +30,7 @@ from tilewheel.analysis.carries import (
 from tilewheel.analysis.cells import are_same_cells, may_interleave, set_the_same_flag, shift
 from tilewheel.analysis.coverage import assigned_operands, covers, is_assigned, is_covered
 from tilewheel.analysis.dependence import Dependence, Source, data_dependent, reached, scatters
-from tilewheel.analysis.features import HOST_OPS, beyond_tiles, is_host_operation
+from tilewheel.analysis.features import HOST_OPS, beyond_tiles, is_host_operation, is_map
 from tilewheel.analysis.forms import Exponential, Scale, ShiftedSum, exponentials, scalings, shifted_sums, without_casts
 from tilewheel.analysis.kinds import (
     ends_narrow,
@@ -96,6 +96,7 @@ __all__ = [
     "is_covered",
     "is_flag",
     "is_host_operation",
+    "is_map",
     "is_pure",
     "is_read_on_the_way",
     "is_thin",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewheel.ir import Atomic, Const, Fence, Location, Loop, Map, Print, Program, Threads, Value, walk
+from tilewheel.ir import Atomic, Const, Fence, Location, Loop, Map, Print, Program, Threads, Value, crossed, walk
 
 
 def beyond_tiles(program: Program) -> tuple[str, Location, str] | None:
@@ -30,6 +30,11 @@ HOST_OPS = frozenset(
     )
 )
 """The rows of `OPS` that the call path works out between launches, in C and in Python."""
+
+
+def is_map(program: Program) -> bool:
+    """Whether it has no loop, and nothing that combines the positions along an axis."""
+    return not any(isinstance(node, Loop) or crossed(node) for node in walk(program))
 
 
 def is_host_operation(node: Value) -> bool:

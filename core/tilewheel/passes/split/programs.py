@@ -91,15 +91,14 @@ class _Writer:
         rows *= self.cut.has_few_rows and not (self.cut.has_products and ir.nodes_of([grid], Dot))
         loops = [loop for loop in ir.nodes_of([grid], Loop) if self.is_parted and not ir.nodes_of(loop.body, Loop)]
         long = [x.over.axis for x in loops if isinstance(x.over, ir.Tiles) and x.over.start is self.start]
-        # A CPU takes one row at a time by itself, or all of them if they turn out to lie side by side.
-        is_left_open = not self.cut.is_wide and not any(isinstance(x.over, ir.Range) for x in loops)
-        axes = {
-            axis: replace(
-                axis, size=None if is_left_open else 1, typical=1 if self.cut.is_wide or is_left_open else None
-            )
-            for axis in rows
-            if axis not in self.cut.dense
-        }
+        if self.cut.is_wide:
+            size, typical = 1, 1
+        elif any(isinstance(x.over, ir.Range) for x in loops):
+            size, typical = 1, None
+        else:
+            # A CPU takes one row at a time by itself, or all of them if they turn out to lie side by side.
+            size, typical = None, 1
+        axes = {axis: replace(axis, size=size, typical=typical) for axis in rows if axis not in self.cut.dense}
         is_last = self.cut.is_wide and not self.chain.spread and self.stage == max(self.chain.stages.values())
         axes |= {axis: replace(axis, typical=CELLS_WORTH_A_LAUNCH, is_last_pass=is_last) for axis in long}
         copy = ir.Clone(axes).node(grid)

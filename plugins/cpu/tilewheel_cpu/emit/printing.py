@@ -176,8 +176,7 @@ def _print_choice(code: Code, short: ShortRows) -> None:
     tests = [f"are_short_rows({rows}, {length}, {short.longest})" for length in lengths or ["1"]]
     if merged := short.merged:
         tests = [f"are_joined(&call->operands[{number}], {code.scalar(merged.stop)})" for number in merged.operands]
-    numbers = {memory: number for number, memory in enumerate(short.program.operands)}
-    turned = [f"runs_along(&call->operands[{numbers[x]}], {place})" for x, place in short.turned if x in numbers]
+    turned = [f"runs_along(&call->operands[{number}], {place})" for number, place in short.turned]
     code.lines += ["#ifndef TW_LAST_RESORT"]
     for each in filter(None, [tests * bool(short.longest), turned]):
         code.line(f"if ({' && '.join(each)}) return launch_short_rows(call);")

@@ -228,9 +228,10 @@ class Fusion:
         if not (isinstance(root, ir.Store) and root.memory.mode is ir.Mode.OUT and root.indices[-1].axes):
             return False
         others = [old for old in nest.roots if isinstance(old, ir.Store) and old.memory is root.memory]
+        if not any(old.indices[-1] is root.indices[-1] for old in others):
+            return False
         own, theirs = (
             {value for group in self.expand(values) for value in group if nest.axes[-1] in value.axes}
             for values in ([root.value], [x for old in nest.roots for x in computed_inputs(old)])
         )
-        is_shared = any(not isinstance(value, ir.Const | ir.Index) for value in own & theirs)
-        return not is_shared and any(old.indices[-1] is root.indices[-1] for old in others)
+        return all(isinstance(value, ir.Const | ir.Index) for value in own & theirs)

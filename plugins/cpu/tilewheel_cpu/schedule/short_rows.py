@@ -36,8 +36,8 @@ class ShortRows:
     """The rows that then share a vector, if the launch can count them."""
     longest: int = LONGEST_SHORT_ROW
     merged: passes.MergedAxes | None = None
-    turned: tuple[tuple[ir.Memory, int], ...] = ()
-    """A stencil's inputs. If each is contiguous at its place, they are read where they lie, and rows may be long."""
+    turned: tuple[tuple[int, int], ...] = ()
+    """A stencil's inputs by number. If each is contiguous at its place, they are read where they lie, however long."""
 
 
 def find_short_rows(
@@ -62,9 +62,12 @@ def find_short_rows(
     moved = _moved(found)
     found = replace(found, longest=_longest(found, moved))
     loads = [node for node in moved if isinstance(node, ir.Load)]
-    is_map = not any(map(ir.crossed, nodes)) and not ir.nodes_of(prepared, ir.Loop)
-    if is_map and len(loads) > len({load.memory for load in loads}):
-        places = ((x.memory, place_of(x, found.layout.vector_axis(x.axes))) for x in loads)
+    if analysis.is_map(prepared) and len(loads) > len({load.memory for load in loads}):
+        places = (
+            (found.program.operands.index(load.memory), place_of(load, found.layout.vector_axis(load.axes)))
+            for load in loads
+            if isinstance(load.memory, ir.GlobalOperand)
+        )
         return replace(found, layout=found.layout.without_crossings(), turned=tuple(dict.fromkeys(places)))
     return found if found.longest else None
 

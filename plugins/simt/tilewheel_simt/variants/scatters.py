@@ -21,12 +21,11 @@ def combining_case(program: ir.Program, machine: Machine) -> Case | None:
     host, levels = host_expressions(program), program.grid.levels
     if not (levels and isinstance(last := levels[-1], ir.Tiles) and host.keys() >= set(ir.inputs(program.grid))):
         return None
-    is_map = not ir.nodes_of(program, ir.Loop) and not any(map(ir.crossed, ir.walk(program)))
     are_open = all(x.size is None and x.extent is None for x in ir.union_axes(ir.nodes_of(program, ir.Value)))
     is_dealt_plainly = not (
         analysis.beyond_tiles(program) or ir.exclusive_operands(program) or gathered_levels(program)
     )
-    if not (is_map and are_open and is_dealt_plainly):
+    if not (analysis.is_map(program) and are_open and is_dealt_plainly):
         return None
     scatters = analysis.scatters(program)
 
