@@ -13,7 +13,7 @@ from tilewheel.passes.compensate import (
     most_steps,
     rounding_residue,
 )
-from tilewheel.passes.conversions import narrow_comparisons, skip_round_trips
+from tilewheel.passes.conversions import narrow_comparisons, narrow_divisions, skip_round_trips
 from tilewheel.passes.copies import copy_carries
 from tilewheel.passes.dot_sums import chain_dot_loops, join_dot_scales, separate_addends
 from tilewheel.passes.expand import (
@@ -81,6 +81,7 @@ __all__ = [
     "merge_last_axes",
     "most_steps",
     "narrow_comparisons",
+    "narrow_divisions",
     "observing",
     "pair_up",
     "place_of_extreme",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewheel import ir
+from tilewheel import analysis, ir
 from tilewheel.ir import Map, Node, Value
 from tilewheel.passes.simplify import simplify
 
@@ -50,6 +50,23 @@ def narrow_comparisons(program: ir.Program) -> ir.Program:
                     new, low = ir.Builder(node.location), other.to(ir.i32)
                     fits, same = ir.call(node.op, low.to(ir.i64), other), ir.call(node.op, narrow, low)
                     return new.giving(fits & same if node.op == "eq" else fits | same)
+        return None
+
+    return simplify(ir.rewrite(program, rule))
+
+
+def narrow_divisions(program: ir.Program) -> ir.Program:
+    """Divides an `i64`, or makes a float of it, in 32 bits where it is known to fit. Few chips do either in 64."""
+    ranges = analysis.Ranges(program, program.dims)
+
+    def rule(node: Node, original: Node) -> Sequence[Node] | None:
+        if not (isinstance(node, Map) and isinstance(original, Map) and node.args[0].dtype is ir.i64):
+            return None
+        new = ir.Builder(node.location)
+        if node.op in ("floordiv", "mod") and all(ranges.of(arg).fits(ir.u32) for arg in original.args):
+            return new.giving(ir.call(node.op, *(arg.to(ir.u32) for arg in node.args)).to(ir.i64))
+        if node.op == "cast" and node.dtype.is_float and ranges.of(original.args[0]).fits(ir.i32):
+            return new.giving(node.args[0].to(ir.i32).to(node.dtype))
         return None
 
     return simplify(ir.rewrite(program, rule))

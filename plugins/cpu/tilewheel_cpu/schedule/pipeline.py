@@ -35,6 +35,7 @@ def prepare(program: ir.Program) -> ir.Program:
             passes.expand_totals,
             passes.skip_round_trips,
             passes.narrow_comparisons,
+            passes.narrow_divisions,
             passes.hoist_invariants,
             passes.copy_carries,
             fit_dots,
