@@ -49,8 +49,7 @@ class Search:
         self.sizer = sizer = Sizer(program, machine, case)
         self.workload = Workload(sizer.roomy())
         self.guesser = Guesser(self.workload, case)
-        short = self.guesser.short_lengths(case.lengths) if case.has_short_loops else None
-        self.lengths = short or self.guesser.lengths(case.lengths)
+        self.lengths = self._guessed(case.lengths)
         is_block = any(
             (program.shared, ir.thread_counts(program), ir.exclusive_operands(program), ir.nodes_of(program, ir.Take))
         )
@@ -66,6 +65,10 @@ class Search:
         self._open = {axis.order: axis for axis in sizer.limits}
         self.ranges = [(log2(fewest), log2(most)), *((0, min(16, log2(sizer.limits[x]))) for x in self._open.values())]
         self.cycles = functools.cache(self._cycles)
+
+    def _guessed(self, typical: Mapping[ir.Axis, int]) -> Lengths:
+        short = self.guesser.short_lengths(typical) if self.sizer.case.has_short_loops else None
+        return short or self.guesser.lengths(typical)
 
     def schedule(self, point: Point) -> Schedule:
         threads, *sizes = (1 << bits for bits in point)
@@ -105,7 +108,7 @@ class Search:
 
     def counts(self, point: Point, typical: Mapping[ir.Axis, int]) -> Counts:
         """At other typical lengths than those of its case."""
-        return self.counter(point, self.guesser.lengths(typical)).counts()
+        return self.counter(point, self._guessed(typical)).counts()
 
     def neighbours(self, point: Point) -> Iterator[Point]:
         places = range(len(point))
