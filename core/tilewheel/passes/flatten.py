@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilewheel import analysis, ir
@@ -13,7 +13,9 @@ from tilewheel.passes.simplify import simplify
 CHANNELS = range(2, 5)
 
 
-def flatten_channels(program: Program) -> tuple[Program, dict[GlobalOperand, GlobalOperand]] | None:
+def flatten_channels(
+    program: Program, but: Collection[GlobalOperand] = ()
+) -> tuple[Program, dict[GlobalOperand, GlobalOperand]] | None:
     """For a program that has no other loops than over channels. Also gives what stands for each operand that changes.
 
     It is right for calls whose channels are dense, and whose merged extents are i32s.
@@ -21,6 +23,7 @@ def flatten_channels(program: Program) -> tuple[Program, dict[GlobalOperand, Glo
     if not (wanted := _with_channels(program)):
         return None
     program = _without_channel_axes(program, wanted)
+    wanted = [each for each in wanted if each not in but]
     wanted = [each for each in wanted if all(_is_plain(program, node) for node in ir.accesses(program, each))]
     if not wanted or ir.nodes_of(program, ir.Loop):
         return None

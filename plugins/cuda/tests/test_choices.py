@@ -40,6 +40,27 @@ def test_only_small_calls_take_the_kernel_for_them(monkeypatch):
     assert large.schedule.case.is_aligned and not small.schedule.case.is_aligned
 
 
+@pytest.mark.parametrize("length", [200, 1000, 9000])
+def test_a_small_call_loops_over_a_row_of_any_length_in_a_few_steps(monkeypatch, length):
+    monkeypatch.delenv("TILEWHEEL_NO_SMALL_KERNELS")
+    program, kernels = planned("sign_changes")
+    sizes = taken(program, kernels, 64, length).schedule.sizes
+    assert length <= 4 * max(size for axis, size in sizes.items() if axis.name == "n")
+
+
+def test_pixels_in_planes_are_written_as_whole_rows():
+    assert any(each.schedule.case.transposed and each.schedule.case.packed for each in planned("stretched")[1])
+
+
+def test_a_remainder_that_fits_32_bits_is_taken_in_those():
+    assert all("mod_u32" in each.source and "mod_i64" not in each.source for each in planned("stretched")[1])
+
+
+def test_a_narrow_transposed_batch_is_read_in_vectors():
+    schedules = [each.schedule for each in planned("batch_energies", 0)[1] if each.schedule.case.transposed]
+    assert schedules[0].case.is_aligned and max(schedules[0].vectors.values()) == 8
+
+
 def test_the_loop_that_writes_a_part_has_no_barrier():
     program, kernels = planned("unit_rows", 1)
     assert len(program.grid.levels) == 2 and ir.nodes_of(program, ir.Store)

@@ -78,6 +78,23 @@ def swapped_channels(image: tw.u8[M, N, 3], gains: f32[3], out: Out[bf16[M, N, 3
 
 
 @kernel
+def stretched(image: f32[M, N, 3], out: Out[f32[M, 3 * N, 3]]):
+    for m, n in grid(tiles(M), tiles(3 * N)):
+        place = tw.maximum(2 * n - 2, 0)
+        left, share = image[m, place // 6, :], place % 6 / 6
+        out[m, n, :] = left + (tw.padded(image, 0)[m, place // 6 + 1, :] - left) * share
+
+
+@kernel
+def batch_energies(x: bf16[M, K, N], out: Out[f32[K]]):
+    for k in grid(tiles(K)):
+        total = tw.zeros(k)
+        for m in range(M):
+            total += (x[m, k, :] * x[m, k, :]).sum(N)
+        out[k] = total
+
+
+@kernel
 def sign_changes(x: tw.i16[M, N], out: Out[i32[M]], total: Out[i32[M]]):
     for m in grid(tiles(M)):
         count, ends = zeros(m, dtype=i32), zeros(m, dtype=i32)
@@ -299,6 +316,11 @@ def bytes_of(*shape):
     return lambda d: [d.integers(*shape, low=0, high=255, dtype=tw.u8)]
 
 
+def turned(make):
+    """With the last two dimensions of its first argument swapped."""
+    return lambda d: [each.swapaxes(-1, -2) if place == 0 else each for place, each in enumerate(make(d))]
+
+
 def nibble_counts(image):
     return np.bincount(image.ravel() // 16, minlength=16)
 
@@ -350,6 +372,11 @@ MAPPED = [
     case(tripled, "ragged", floats((5, 1100))),
     *(case(butterflies, str(n), floats((9, 4 * n), dtype=bf16)) for n in (264, 37)),
     *(case(swapped_channels, str(n), lambda d, n=n: [bytes_of(5, n, 3)(d)[0], d.floats(3)]) for n in (528, 77)),
+    case(swapped_channels, "in planes", turned(lambda d: [bytes_of(5, 3, 528)(d)[0], d.floats(3)])),
+    case(stretched, "dense", floats((5, 140, 3))),
+    *(case(stretched, f"{n} in planes", turned(floats((5, 3, n)))) for n in (140, 37)),
+    *(case(batch_energies, f"transposed {k}", turned(floats((3, 50, k), dtype=bf16))) for k in (520, 515)),
+    case(batch_energies, "transposed and split", turned(floats((70, 1030, 24), dtype=bf16))),
     case(swapped_channels, "of four", lambda d: [bytes_of(5, 64, 4)(d)[0][..., :3], d.floats(3)]),
     *(case(sign_changes, str(n), lambda d, n=n: [d.integers(3, n, low=-9, high=9, dtype=tw.i16)]) for n in (8, 4104)),
     case(cosine_transform, "ragged", lambda d: [d.floats(37, 40), 0.0785]),

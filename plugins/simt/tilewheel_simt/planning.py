@@ -19,7 +19,7 @@ from tilewheel_simt.schedule.search import Search, choose_schedule
 from tilewheel_simt.schedule.selection import search_for, searches
 from tilewheel_simt.schedule.sizing import Sizer
 from tilewheel_simt.schedule.tiling import Schedule
-from tilewheel_simt.variants.cases import Case, dot_cases, general_case, has_whole_lines, thin_cases
+from tilewheel_simt.variants.cases import Case, dot_cases, fills_plain_tiles, general_case, has_whole_lines, thin_cases
 from tilewheel_simt.variants.levels import share_steps, tile_scalars
 from tilewheel_simt.variants.pairs import paired_case
 from tilewheel_simt.variants.streaming import LONGEST_DOT_AXES, limited, refuse_huge_tiles, streamed
@@ -59,6 +59,7 @@ def prepare(program: ir.Program, machine: Machine) -> ir.Program:
             passes.chain_dot_loops,
             passes.remove_dead_code,
             *[passes.skip_round_trips, passes.narrow_comparisons] * (not ir.nodes_of(program, ir.Dot)),
+            passes.narrow_divisions,
             passes.lift_loop,
             passes.sink_adds,
             functools.partial(share_steps, has_folds="fold" in target.native),
@@ -87,11 +88,12 @@ def _printers(
         for case in thin_cases(program, machine, has_own_products):
             search = search_for(passes.reduce_thin_dots(program, case.single), machine, case)
             yield functools.partial(print_searched, search.best())
-        aligned = dot_cases(program)
+        aligned, has_small_tiles = dot_cases(program), analysis.is_chained(program) and has_whole_lines(program)
+        are_long = fills_plain_tiles(program, machine) * has_small_tiles
         for case in aligned * (not has_own_products):
-            yield functools.partial(_print_if_fitting, program, machine, case)
-        if analysis.is_chained(program) and has_whole_lines(program):
-            # Only odd views come to the last kernel, so it has small tiles, which compile in a fraction of the time.
+            yield functools.partial(_print_if_fitting, program, machine, replace(case, conditions=are_long))
+        if has_small_tiles:
+            # Only odd views and short calls come to the last kernel, and small tiles compile in a fraction of the time.
             sizes = {name: min(getattr(machine.blocking, name), _RARE_TILE) for name in ("rows", "columns")}
             machine = replace(machine, blocking=replace(machine.blocking, **sizes))
         general = [general_case(program, case.limits) for case in reversed(aligned)]

@@ -143,7 +143,7 @@ def _parts(model: _Model, capacity: Capacity, instances: ir.Expression, length: 
             # A tile would then take many rows at once, and the parts may not depend on strides.
             is_large = cells * instances >= _CELLS_WORTH_A_SPARE_LAUNCH
             spare = call("minimum", _FEW * fill // instances, cells // _CELLS_OF_A_PART)
-            count = call("where", is_large & (instances >= _LINE), call("maximum", count, spare), count)
+            count = call("where", is_large & (instances >= _FEW), call("maximum", count, spare), count)
             is_worthwhile |= is_large
     if model.pairing:
         is_worthwhile |= model.is_paired_in_tiles & (2 * instances <= fill)
@@ -185,7 +185,7 @@ def cut_segments(
     is_worthwhile = (total * width >= CELLS_WORTH_A_LAUNCH) & (count * 4 <= _MOST_SCRATCH_BYTES // 4 * 3)
     is_small: Term = False
     if all(isinstance(x, ir.Tiles) for loop in chain.work for x in ir.levels(loop)) and not capacity.is_eager:
-        is_small = (total >= _LANES) & (total * width <= _CELLS_OF_A_ROUND) & (count <= workers)
+        is_small = (total * width >= _LANES) & (total * width <= _CELLS_OF_A_ROUND) & (count <= workers)
         is_worthwhile &= ~host.value(is_small)
     if capacity.is_eager:
         longest, part, is_worthwhile = model.number(2), call("maximum", total // 5, 2), count > 0
@@ -243,7 +243,8 @@ class _Model:
     def may_be_transposed(self) -> bool:
         """Whether it only reduces an array of which the grid takes the last dimension but one."""
         grid = set(map(ir.level_variable, self.chain.program.grid.levels))
-        rows = (load.indices[-2].axes for load in self.loads if len(load.indices) > 1)
+        rank = max([2, *(len(load.indices) for load in self.loads)])
+        rows = (load.indices[-2].axes for load in self.loads if len(load.indices) == rank)
         return not self.chain.spread and any(axes and grid.issuperset(axes) for axes in rows)
 
     @property

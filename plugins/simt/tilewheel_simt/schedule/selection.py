@@ -22,6 +22,7 @@ from tilewheel_simt.variants.host import host_expressions, instance_count
 from tilewheel_simt.variants.ladders import ladders
 from tilewheel_simt.variants.scatters import COMBINING_THREADS, COMBINING_TILE, combining_case
 from tilewheel_simt.variants.streaming import limited, refuse_huge_tiles, streamed
+from tilewheel_simt.variants.transposed import with_planes
 
 _PRIVATE_BYTES, _PRIVATE_THREADS, _PRIVATE_RUN, _FEWEST_RUNS = 32 << 10, 256, 32768, 16
 _ADDS_A_CELL, _FEWEST_CROWDED_RUNS = 512, 2
@@ -74,15 +75,18 @@ def _combining(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, 
         yield search, search.point(COMBINING_THREADS, {last.axis: COMBINING_TILE})
 
 
-def _flattened(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
+def _flattened(
+    program: ir.Program, machine: Machine, planar: frozenset[ir.GlobalOperand]
+) -> Iterator[tuple[Search, Point]]:
     """For pixels or points of a few components, which move as vectors only along whole rows."""
-    if machine.knows_packed and (found := passes.flatten_channels(program)) and not passes.unbounded_axes(found[0]):
+    found = passes.flatten_channels(program, but=planar) if machine.knows_packed else None
+    if found and not passes.unbounded_axes(found[0]):
         (flat, operands), host = found, host_expressions(program)
         if host.keys() >= (rows := {each.extents[-2]: None for each in operands}).keys():
             conditions = tuple(f"{host[row]} <= {ir.MAX_EXTENT // 8}" for row in rows)
             columns = {x: _BAND_WIDTH // 4 for x, level in ir.tile_levels(flat).items() if level.stop in rows}
             lengths = columns if len(flat.grid.levels) > 1 else {}
-            case = Case(True, conditions=conditions, lengths=lengths, packed=frozenset(operands.values()))
+            case = Case(True, {}, planar, conditions=conditions, lengths=lengths, packed=frozenset(operands.values()))
             search = search_for(flat, machine, case)
             moved = [node for node in ir.accesses(search.workload.program) if node.memory in case.packed]
             if all(map(Facts(search.sizer.roomy()).has_vectors, moved)):
@@ -94,7 +98,8 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
     private = passes.privatise_scatter(program, min(machine.shared_bytes // 2, _PRIVATE_BYTES), _PRIVATE_RUN)
     yield from _privatised(program, private, machine) if private else ()
     yield from _combining(program, machine) if not private or private.limits else ()
-    flat = list(_flattened(program, machine))
+    layouts = dict.fromkeys([frozenset[ir.GlobalOperand](), with_planes(program)])
+    flat = [each for planar in layouts for each in _flattened(program, machine, planar)]
     usual = list(
         _by_class(passes.run_passes(program, [passes.unroll_components, passes.unroll_read_channels]), machine)
     )
@@ -111,7 +116,7 @@ def _by_class(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, P
             best = search.best_point()
             rivals = [(search, best), *kept * case.is_optional]
             own, *longer = (cycles(x.counts(at, case.lengths), share=_CROWDED) for x, at in rivals)
-            if case.is_aligned and (is_short := _is_short(program, case, ladder[0])):
+            if ladder[0].is_aligned and (is_short := _is_short(program, case, ladder[0])):
                 # A short call that is not aligned enough for this kernel might be for those of the longer classes.
                 for place, time in enumerate(longer):
                     if time > _WORTH_SCALARS * own and place not in guarded:

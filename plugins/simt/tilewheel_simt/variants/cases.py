@@ -112,6 +112,17 @@ def has_whole_lines(program: ir.Program) -> bool:
     return all(length % _VECTOR_BYTES == 0 for length in lengths)
 
 
+def fills_plain_tiles(program: ir.Program, machine: Machine) -> tuple[str, ...]:
+    """The conditions that a call has more than half a tile of rows, where no matrix unit makes the rest cheap."""
+    dots, host = ir.nodes_of(program, ir.Dot), host_expressions(program)
+    if any(unit.shapes_for(dot) for dot in dots for unit in machine.units):
+        return ()
+    levels = [x for x in program.grid.levels if isinstance(x, ir.Tiles) and host.keys() >= set(ir.bounds(x))]
+    levels = [x for x in levels if x.axis.size is None and all(x.axis in dot.axes for dot in dots)]
+    rows = [x for x in levels if not any(x.axis in dot.left.axes and x.axis in dot.right.axes for dot in dots)]
+    return tuple(f"{machine.blocking.rows // 2 + 1} <= {instance_count([level], host, {})}" for level in rows[:1])
+
+
 def turnable_loads(program: ir.Program) -> list[ir.Load]:
     """The sides of a program's only dot that a caller may well pass transposed: `a @ b.T` is as usual as `a @ b`."""
     dots = ir.nodes_of(program, ir.Dot)

@@ -14,10 +14,10 @@ from tilewheel_simt.variants.cases import MOST_HELD, Case, general_case, main_ac
 from tilewheel_simt.variants.host import host_expressions, instance_count
 from tilewheel_simt.variants.transposed import transposed_ladders
 
-_SHORT_ALIGNED_ROWS, _SHORT_ROWS = (16, 32, 64, 128, 512), (4, 16, 32, 64, 512, 2048)
+_SHORT_ALIGNED_ROWS, _SHORT_ROWS = (8, 16, 32, 64, 128, 512), (4, 16, 32, 64, 512, 2048)
 _SHORT_TILINGS = 4, 16, 32, 256, 2048
 _SHORT_LOOP = 64
-_MANY_PARTS, _MOST_PARTS, _FEW_RESULTS, _FEW_ACROSS = 129, 1024, 2048, 8
+_FEW_PARTS, _MANY_PARTS, _MOST_PARTS, _FEW_RESULTS, _FEW_ACROSS = 8, 129, 1024, 2048, 8
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
 _SIDE, _LONG_ROW, _VERY_LONG_ROW = 512, 4096, 32768
@@ -30,7 +30,7 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
 
     Each starts with its longest class.
     """
-    yield _for_many_parts(program)
+    yield from _by_parts(program)
     unbounded = passes.unbounded_axes(program)
     looped, held = passes.stream_axes(program, unbounded)
     most = passes.longest_held(program, held, MOST_HELD)
@@ -81,19 +81,22 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
     ]
 
 
-def _for_many_parts(program: ir.Program) -> Ladder:
-    """For a launch that only combines the parts of a few results, and would wait for each tile of them in turn."""
+def _by_parts(program: ir.Program) -> Iterator[Ladder]:
+    """For a launch that only combines parts. It would wait for each tile of many in turn, and idle beside few."""
     host, levels = host_expressions(program), ir.tile_levels(program)
     loops = [loop.over for loop in ir.nodes_of(program, ir.Loop)]
     parts = [level for axis, level in levels.items() if axis.counts_parts and level.stop in host]
     if not parts or len(parts) < len(loops) or passes.unbounded_axes(program):
-        return []
+        return
     if not host.keys() >= set(ir.inputs(program.grid)):
-        return []
-    results = instance_count(program.grid.levels, host, {})
-    conditions = f"{_MANY_PARTS} <= {host[parts[0].stop]}", f"{results} <= {_FEW_RESULTS}"
+        return
+    count, results = host[parts[0].stop], instance_count(program.grid.levels, host, {})
+    conditions = f"{_MANY_PARTS} <= {count}", f"{results} <= {_FEW_RESULTS}"
     lengths = dict.fromkeys(levels, _FEW_ACROSS)
-    return [Case(False, conditions=conditions, lengths=lengths, parts=_MOST_PARTS, is_dense=True)]
+    yield [Case(False, conditions=conditions, lengths=lengths, parts=_MOST_PARTS, is_dense=True)]
+    if program.grid.levels:
+        conditions = f"{count} <= {_FEW_PARTS}", f"{_FEW_RESULTS // 4} <= {results}"
+        yield [Case(False, conditions=conditions, parts=_typical(_FEW_PARTS), tiles=_FEW_RESULTS, is_dense=True)]
 
 
 def _by_row(base: Case, row: Axis, most: int, needed: Sequence[int], offered: Sequence[int]) -> Ladder:

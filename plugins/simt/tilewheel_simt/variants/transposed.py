@@ -13,7 +13,7 @@ from tilewheel_simt.variants.cases import AccessNode, Case, is_open, main_access
 from tilewheel_simt.variants.host import host_expressions, instance_count
 
 _MANY_ROWS, _SPLIT_ROWS, _SPLIT_TILES, _FEW_ROWS, _LEAST_SIDE = 1024, 256, 32, 8, 64
-_SIDE, _LONG_ROW, _VERY_LONG_ROW = 768, 4096, 32768
+_SHORT_ROW, _SIDE, _LONG_ROW, _VERY_LONG_ROW = 96, 768, 4096, 32768
 _HELD_ROWS = 1024, 256, 128, 64, 32, 16
 """A tile that held a longer row would reach too few cells down each column."""
 _HELD_BESIDE_A_LOOP = 64
@@ -51,7 +51,13 @@ def _boxes(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[list[Cas
     if ladder and reduces and not lengths and not limits and extent in host and ir.constant(extent) is None:
         # Where the rows are long they are few, and each needs many threads.
         long = {level.axis: 2 * _MANY_ROWS, across: _VERY_LONG_ROW}
-        yield [replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long)]
+        yield _with_vectors(replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long))
+    if ladder and reduces and lengths:
+        ladder = _with_vectors(case)
+        if len(first.indices) > 2 and not limits and extent in host:
+            is_short = f"{host[extent]} <= {_MANY_ROWS}"
+            short = replace(case, conditions=(are_many, is_short), lengths={**lengths, across: _SHORT_ROW})
+            yield _with_vectors(replace(short, tiles=2 * _SPLIT_TILES))
     if across in passes.unbounded_axes(program) and limits.keys() <= {across}:
         longest = limits.get(across) or (_HELD_BESIDE_A_LOOP if ladder else _HELD_ROWS[0])
         for held in ({across: most} for most in _HELD_ROWS if (across.typical or 0) <= most <= longest):
@@ -60,6 +66,12 @@ def _boxes(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[list[Cas
         few = replace(case, lengths={**lengths, level.axis: _FEW_ROWS * 3 // 4}, tiles=4 * _SPLIT_TILES)
         ladder.append(replace(few, conditions=(are_many, f"{rows} <= {_FEW_ROWS}")))
     yield ladder
+
+
+def _with_vectors(case: Case) -> list[Case]:
+    """And after it the same with vectors down the columns. The model misses their gain in a narrow batch."""
+    is_needed = any(each.dtype.bits <= 16 and len(each.shape) > 2 for each in case.transposed)
+    return [case, replace(case, is_aligned=True, is_optional=not is_needed)]
 
 
 def _box_loads(program: ir.Program) -> list[AccessNode]:
@@ -71,6 +83,17 @@ def _box_loads(program: ir.Program) -> list[AccessNode]:
     is_plain = all(analysis.classify(node).kind is analysis.AccessKind.TENSOR for node in loads)
     is_plain &= max(Counter(node.memory for node in loads).values(), default=0) <= 2 and not analysis.scatters(program)
     return loads * (is_plain and all(index.axes for node in loads for index in node.indices[-2:]))
+
+
+def with_planes(program: ir.Program) -> frozenset[ir.GlobalOperand]:
+    """The inputs whose few channels a caller may well keep in a plane each."""
+    read = {node.memory for node in main_accesses(program) if analysis.is_copy(node) and len(node.indices) > 1}
+    return frozenset(
+        each
+        for each in program.operands
+        if each in read and each.mode is ir.Mode.IN
+        if ir.constant(each.extents[-1]) in passes.CHANNELS and ir.constant(each.extents[-2]) is None
+    )
 
 
 def _planar(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[Case]:
@@ -96,6 +119,7 @@ def _stencil(program: ir.Program) -> Iterator[Case]:
     )
     is_plain &= all(loaded.isdisjoint(node.indices) and set(sides) <= set(node.axes) for node in loads)
     is_plain &= all(each.mode in (ir.Mode.IN, ir.Mode.OUT) for each in program.operands)
+    is_plain &= all((ir.constant(tiles[axis].stop) or _LEAST_SIDE) >= _LEAST_SIDE for axis in sides)
     if is_plain and len(set(sides)) == 2 and all(host.keys() >= set(ir.bounds(tiles[axis])) for axis in sides):
         are_long = (f"{_LEAST_SIDE} <= {instance_count([tiles[x]], host, {})}" for x in sides)
         lengths, turned = dict.fromkeys(sides, _SIDE), frozenset([loads[0].memory])
