@@ -54,7 +54,7 @@ class Blocks:
             case Nest():
                 print_nest(code, step, fetches)
             case Product():
-                self._dots.print_product(step)
+                self._dots.print_product(step, self._borrow_for(step.dot))
             case StripLoop():
                 print_strip_loop(code, step)
             case ir.Take():
@@ -104,9 +104,7 @@ class Blocks:
         assert not isinstance(loop.over, ir.Threads)
         code = self.code
         self._start_carries(loop)
-        for borrowing in self.code.plan.borrowings:
-            if borrowing.loop is loop:
-                self._borrow(borrowing)
+        self._borrow_for(loop)
         outside = self._around
         self._around = [] if isinstance(loop.over, ir.While) else [*outside, loop.over]
         long = {carry: code.plan.buffers[carry.inside].axes for carry in loop.carries if carry in code.plan.long_sums}
@@ -131,7 +129,11 @@ class Blocks:
         self._around = outside
         self._finish_carries(loop)
 
-    def _borrow(self, borrowing: Borrowing) -> None:
+    def _borrow_for(self, step: ir.Loop | ir.Dot) -> str:
+        """Gives the condition that a tile which starts there lies in an output."""
+        return " || ".join(self._borrow(each) for each in self.code.plan.borrowings if each.start is step) or "false"
+
+    def _borrow(self, borrowing: Borrowing) -> str:
         """A product writes whole vectors, so the output serves only where its rows need no padding."""
         code, store, buffer = self.code, borrowing.store, borrowing.buffer
         (*outer, rows, columns), rank, position = buffer.axes, len(store.indices), Position(code)
@@ -139,6 +141,8 @@ class Blocks:
         offset = position.locate(store, at_start=buffer.axes)[1]
         strides = [code.stride(store.memory, place) for place in range(rank - len(buffer.axes), rank)]
         tests = [f"{code.count(columns)} % 16 == 0", f"{strides[-1]} == 1"]
+        for level in borrowing.meeting:
+            tests.append(f"{code.count(level.axis)} == (i64){code.scalar(level.stop)} - {code.scalar(level.start)}")
         # The rows of several axes must be evenly spaced.
         for place, axis in enumerate(outer):
             volume = " * ".join(map(code.count, buffer.axes[place + 1 : -1]))
@@ -150,6 +154,7 @@ class Blocks:
         code.borrowed[buffer] = start, pitch
         if borrowing.copy:
             self._copies[borrowing.copy] = is_borrowed
+        return is_borrowed
 
     def _merge(self, node: ir.If, arm: int) -> None:
         for merge in node.merges:

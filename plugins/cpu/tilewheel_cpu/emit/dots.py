@@ -47,7 +47,8 @@ class Dots:
         for line in endings:
             code.line(line)
 
-    def print_product(self, product: Product) -> None:
+    def print_product(self, product: Product, is_in_output: str) -> None:
+        """Where `is_in_output` holds, it adds to the output that its tile lies in."""
         code, dot = self.code, product.dot
         code.note(dot.location)
         if name := self.collected.get(dot):
@@ -62,7 +63,7 @@ class Dots:
         if dot.addend:
             code.copy_tile(dot, dot.addend)
         with code.loops(product.outer):
-            name = self._declare(product, self._started.get(dot, "true" if dot.addend else "false"))
+            name = self._declare(product, self._started.get(dot, "true" if dot.addend else is_in_output))
             self._add_segment(product, name)
             code.line(f"MULTIPLY({product.kind}, {name});")
         if dot in self._started:

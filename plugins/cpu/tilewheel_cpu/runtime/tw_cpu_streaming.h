@@ -11,7 +11,8 @@
 // Whether an output is too large to stay in the cache. The end of a row is an ordinary store, and a cache line that
 // gets both kinds is slow, so short rows must have no such end.
 INLINE bool is_streamed(const tw_cpu_job* job, const void* output, double bytes, i64 row_bytes) {
-  return REGISTER_BYTES > 16 && bytes >= 0x1p22 * maximum_i32(4, job->threads) && tw_cpu_gains_by_streaming &&
+  const double room = 0x1p22 * maximum_i32(4, job->threads);
+  return REGISTER_BYTES > 16 && bytes >= room && job->operand_bytes >= 1.5 * room && tw_cpu_gains_by_streaming &&
          (uintptr_t)output % 16 == 0 && (row_bytes % REGISTER_BYTES == 0 || row_bytes >= 2048);
 }
 
