@@ -14,6 +14,7 @@ from tilewheel.passes.across.expand import expand_tile_operations
 from tilewheel.passes.bounds import check_indices
 from tilewheel.passes.canonicalise import prefer_tiles
 from tilewheel.passes.group_scatters import group_scatters
+from tilewheel.passes.hold import hold_short_rows
 from tilewheel.passes.spill import spill_long_rows
 from tilewheel.passes.split import Capacity, split_long_loops
 from tilewheel.passes.spread_adds import spread_adds
@@ -21,6 +22,9 @@ from tilewheel.passes.steps import map_programs, tidy_steps
 from tilewheel.passes.tabulate import tabulate
 
 Result = TypeVar("Result")
+
+_CACHED_ROW = 16384
+"""The longest row worth holding, on a target that sets no limit."""
 
 
 def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Sequence:
@@ -37,8 +41,11 @@ def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Se
     spill = functools.partial(spill_long_rows, most_held=most_held)
     summed_row = target.limits.get("summed_elements", 0)
     spread = functools.partial(spread_adds, most=target.plain_adds or 0, longest_row=summed_row)
+    hold = functools.partial(hold_short_rows, longest=(most_held or _CACHED_ROW) * (capacity.instances > 1))
     for_gpus = [tabulate, prefer_tiles] * capacity.is_wide
-    return run_passes(sequence, (check_indices, *for_gpus, across, spread, split, group, spill, expand, tidy_steps))
+    return run_passes(
+        sequence, (check_indices, *for_gpus, across, spread, split, group, hold, spill, expand, tidy_steps)
+    )
 
 
 def capacity_of(target: Target) -> Capacity:

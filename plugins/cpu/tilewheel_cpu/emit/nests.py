@@ -18,6 +18,7 @@ from tilewheel_cpu.emit.folds import print_fold
 from tilewheel_cpu.emit.lines import list_lines
 from tilewheel_cpu.emit.prefetching import Fetches, print_row_fetch
 from tilewheel_cpu.emit.scalars import Position
+from tilewheel_cpu.emit.segments import has_lean_rows, lean_rows
 from tilewheel_cpu.emit.spellings import identity, memory_type, operation, to_memory, value_type
 from tilewheel_cpu.emit.strips import print_jammed_reduction, print_strip_reductions
 from tilewheel_cpu.emit.sums import part_of_tile, start_sum
@@ -45,7 +46,12 @@ def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
     elif nest.strip_vectors:
         (print_jammed_reduction if nest.is_jammed else print_strip_reductions)(code, nest)
     elif nest.is_vector:
-        _print_rows(code, nest, roots, fetches, 0, {})
+        is_lean = has_lean_rows(code, nest)
+        if is_lean:
+            with lean_rows(code, nest):
+                _print_rows(code, _Row(code, nest, roots, is_lean=True), None, 0, {})
+        with code.block("else") if is_lean else contextlib.nullcontext():
+            _print_rows(code, _Row(code, nest, roots), fetches, 0, {})
     else:
         (root,), scope = roots, contextlib.ExitStack()
         is_scattered = isinstance(root, ir.Store) and root.memory in code.plan.sharing.privatised
@@ -61,13 +67,12 @@ def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
                 code.line(f"*({code.address(root)}) = {position.of(root)};")
 
 
-def _print_rows(
-    code: Code, nest: Nest, roots: list[ir.Node], fetches: Fetches | None, depth: int, counted: Sums
-) -> None:
+def _print_rows(code: Code, row: _Row, fetches: Fetches | None, depth: int, counted: Sums) -> None:
     """The loops from `nest.axes[depth]` inwards. `counted` has the long sums that run through them."""
+    nest, roots = row.nest, row.roots
     axis, *inner = nest.axes[depth:]
     if not inner:
-        _Row(code, nest, roots).print(fetches)
+        row.print(fetches)
         if any(outer.extent is not None and outer.size is None for outer in nest.axes[:-1]):
             code.line(f"POLL({code.count(axis)} + 1)")
         return
@@ -78,7 +83,7 @@ def _print_rows(
             kept = [other for other in inner if other in root.axes]
             started[root] = start_sum(code, [*map(code.size, kept)]), part_of_tile(code, root, kept)
     with _row_loop(code, axis, roots if len(inner) == 1 else [], inner[-1]):
-        _print_rows(code, nest, roots, fetches, depth + 1, counted | started)
+        _print_rows(code, row, fetches, depth + 1, counted | started)
         for root, (name, part) in (counted | started).items():
             if axis in root.over and not any(other in root.over for other in inner[:-1]):
                 code.line(f"count_terms(&{name}, 1, {part});")
@@ -154,8 +159,10 @@ def _start_reduction(code: Code, node: ir.Reduce, nest: Nest) -> None:
 class _Row(Vectors):
     """One row of a vector nest. Its statements fall before, in and after the loop along the vector axis."""
 
-    def __init__(self, code: Code, nest: Nest, roots: list[ir.Node]) -> None:
+    def __init__(self, code: Code, nest: Nest, roots: list[ir.Node], is_lean: bool = False) -> None:
         super().__init__(code, nest.axes[-1])
+        self.is_lean = is_lean
+        """Whether it is known to be short, dense and written through the cache."""
         self.nest = nest
         self.roots = roots
         self.partners = find_partners(roots, self.axis, code.plan.is_wide)
@@ -179,7 +186,7 @@ class _Row(Vectors):
                     self._define(value, self.expression(value))
             self._root(root)
         count = code.count(self.axis)
-        head = f"{'FOR_CHUNKS' if self.nest.is_unrolled else 'FOR_VECTORS'}({self.at}, {count},"
+        head = f"{'FOR_CHUNKS' if self.nest.is_unrolled and not self.is_lean else 'FOR_VECTORS'}({self.at}, {count},"
         before = [f"if ({fetches.reach}) {{", *(f"  {line}" for line in fetching), "}"] if fetches else []
         before += [f"if (STARTS_BLOCK({self.at})) {{ {' '.join(self.between_blocks)} }}"] if self.between_blocks else []
         if before:
@@ -205,7 +212,7 @@ class _Row(Vectors):
 
     def _line(self, access: ir.Load | ir.Store) -> tuple[str, str]:
         """Its line, and the spare that serves if that is not contiguous."""
-        code, band = self.code, self.code.plan.bands.get((self.nest, access))
+        code, band = self.code, None if self.is_lean else self.code.plan.bands.get((self.nest, access))
         name, room = code.names.fresh(f"{access.memory.name}_spare"), code.size(self.axis)
         if access in self.partners or (isinstance(access, ir.Load) and self._step(access) == 2):
             band, room = None, f"3 * {room}"
@@ -308,7 +315,7 @@ class _Row(Vectors):
         else:
             code.line(f"{c_type}* const {row} = start_line({line}, {spare});")
         write = f"store_{c_type}("
-        if code.plan.may_stream(store):
+        if code.plan.may_stream(store) and not self.is_lean:
             streams, can_stream = code.names.fresh("streams"), f"can_stream({line}, {int(self._step(store) == -1)})"
             code.line(f"const bool {streams} = {code.is_streamed(store.memory)} && {can_stream};")
             write = f"stream_{code.defined('STREAM', dtype)}({streams}, "
@@ -344,7 +351,7 @@ class _Row(Vectors):
         self.body.append(f"{first} = {second}, {second} = {joined};")
         self.needs_lanes = True
         both = bare(operation(combine, node.dtype, (first, second), True))
-        if may_be_long(node, (self.axis,)):
+        if may_be_long(node, (self.axis,)) and not self.is_lean:
             blocks = code.names.fresh("blocks")
             code.line(f"f64 {blocks} = 0;")
             self.between_blocks.append(f"{blocks} += sum_of_lanes({both}); {first} = {second} = splat_f32(0);")
@@ -389,7 +396,7 @@ class _Row(Vectors):
             f"{sums} += {before};",
             f"{before} = splat_{c_type}({sums}[W - 1]);",
         ]
-        if not may_be_long(node, (self.axis,)):
+        if self.is_lean or not may_be_long(node, (self.axis,)):
             return sums
         blocks, base = code.names.fresh("blocks"), code.names.fresh("base")
         code.line(f"f64 {blocks} = 0;")

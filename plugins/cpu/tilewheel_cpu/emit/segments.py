@@ -1,4 +1,4 @@
-"""Prints a second version of a loop between loaded bounds, for when it is short and its operands are dense.
+"""Prints a second version of a loop over segments or rows, for when those are short and their operands are dense.
 
 Its steps then test neither their counter nor a stride. They are few instructions each, so more misses overlap.
 """
@@ -10,7 +10,9 @@ from collections.abc import Iterator
 
 from tilewheel import ir
 
+from tilewheel_cpu.analysis.accesses import density, line_along, walks_a_line
 from tilewheel_cpu.emit.code import Code
+from tilewheel_cpu.schedule.fusion import Nest
 
 _MOST_STEPS = 4096
 
@@ -40,3 +42,28 @@ def lean_version(code: Code, loop: ir.Loop) -> Iterator[None]:
         yield
         code.in_range.difference_update(counted)
         code.line(f"POLL(8 * {code.count_of(level)})")
+
+
+def has_lean_rows(code: Code, nest: Nest) -> bool:
+    """Whether starting a row may take as long as the rest of it."""
+    if not (nest.is_unrolled and len(nest.axes) > 1 and nest.axes[-1].size is None) or code.plan.products:
+        return False
+    return bool(lines := _lines(code, nest)) and all(density(node, nest.axes[-1]) == 1 for node in lines)
+
+
+def _lines(code: Code, nest: Nest) -> list[ir.Load | ir.Store]:
+    nodes = code.plan.fusion.nodes(nest)
+    return [node for node in nodes if isinstance(node, ir.Load | ir.Store) and walks_a_line(node, nest.axes[-1])]
+
+
+@contextlib.contextmanager
+def lean_rows(code: Code, nest: Nest) -> Iterator[None]:
+    """Opens the `if` for them."""
+    axis, lines = nest.axes[-1], _lines(code, nest)
+    strides = dict.fromkeys(code.stride(node.memory, line.place) for node in lines if (line := line_along(node, axis)))
+    tests = [f"{code.count(axis)} < 4 * W", *(f"{stride} == 1" for stride in strides)]
+    tests += [f"!{code.is_streamed(node.memory)}" for node in lines if code.plan.may_stream(node)]
+    with code.block(f"if ({' && '.join(dict.fromkeys(tests))})"):
+        for stride in strides:
+            code.line(f"const i64 {stride} = 1;")
+        yield

@@ -59,7 +59,12 @@ def _added_products(
                 tiled = tuple(level for level in meeting if isinstance(level, ir.Tiles))
                 is_own = [value for value, held in buffers.items() if held is buffer] == [dot]
                 is_alone = is_own and ir.accesses(program, store.memory) == [store] and len(tiled) == len(meeting)
-                if is_alone and len(buffer.axes) > 1 and nest.axes == buffer.axes and _is_only_box(program, store, buffer):
+                if (
+                    is_alone
+                    and len(buffer.axes) > 1
+                    and nest.axes == buffer.axes
+                    and _is_only_box(program, store, buffer)
+                ):
                     yield Borrowing(dot, buffer, store, nest, tiled)
 
 
