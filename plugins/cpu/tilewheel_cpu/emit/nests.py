@@ -264,6 +264,8 @@ class _Row(Vectors):
         if self._step(node) == 2:
             read, load = "read_evens", f"load_evens_{code.defined('PAIRS', node.dtype)}({name} + 2 * {self.at}, lanes)"
         code.line(f"const {c_type}* const {name} = {read}({line}, {spare}, {fill});")
+        if self._step(node) not in (-1, 2):
+            self.places[node] = self._place(node, name)
         self.needs_lanes = True
         return load
 

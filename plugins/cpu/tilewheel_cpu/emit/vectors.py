@@ -23,6 +23,8 @@ class Vectors:
         self.at = code.at(axis)
         self.position = Position(code)
         self.vectors: dict[Value, str] = {}
+        self.places: dict[Value, str] = {}
+        """Where the lanes of some of those also lie side by side in memory."""
         self.body: list[str] = []
         self.writes: list[str] = []
         """They end the body, since a tile may overwrite one that the body still reads."""
@@ -48,8 +50,8 @@ class Vectors:
             return self.vectors[value]
         c_type = value_type(value.dtype)
         if self.axis in value.axes:
-            loaded = f"load_{c_type}({self.pointer(value)} + {self.at}, W)"
-            self.vectors[value] = self.named(value.name or "t", f"v{c_type}", loaded)
+            self.places[value] = f"{self.pointer(value)} + {self.at}"
+            self.vectors[value] = self.named(value.name or "t", f"v{c_type}", f"load_{c_type}({self.places[value]}, W)")
         elif value in self.code.plan.buffers:
             name = self.code.names.fresh(value.name or "t")
             self.code.line(f"const {c_type} {name} = {bare(self.position.of(value))};")
@@ -109,6 +111,14 @@ class Vectors:
         row = f"{code.scalar(load.memory.extents[last])}, {code.stride(load.memory, last)}"
         return f"are_in_a_window({indices[last]}, {inside}, {row})"
 
+    def _listed(self, load: ir.Load, inside: str, indices: dict[int, str]) -> tuple[str, str] | None:
+        """The test for reading each lane's index from memory, which is quicker than from a vector, and where it lies."""
+        index = analysis.without_exact_casts(load.indices[max(indices)]) if len(indices) == 1 else None
+        if index not in self.places or not index.dtype.is_integer:
+            return None
+        self.needs_lanes, stride = True, self.code.stride(load.memory, max(indices))
+        return f"lanes == W && {stride} == 1 && lane_bits({inside}) == ALL_LANES", self.places[index]
+
     def _gather(self, load: ir.Load) -> str:
         c_type, (start, tests, indices) = self.code.defined("GATHERS", load.dtype), self._locate(load)
         inside, name = self.named("inside", "vi32", tests), self.code.names.fresh(load.memory.name)
@@ -133,6 +143,10 @@ class Vectors:
             self.body.append(f"if (LIKELY({is_run})) {name} = load_{c_type}({start} + {indices[max(indices)]}[0], W);")
         elif is_run := self._are_in_a_window(load, inside, indices):
             self.body.append(f"if ({is_run}) {name} = (v{c_type})pick_from_window({start}, {indices[max(indices)]});")
+        elif listed := self._listed(load, inside, indices):
+            is_run, place = listed
+            cells = f"GATHER_LISTED({c_type}, {load.dtype.bytes * 8}, {start}, {place})"
+            self.body.append(f"if (LIKELY({is_run})) {name} = {cells};")
         self.body += ["else {", *(f"  {line}" for line in lines), "}"] if is_run else lines
         return name
 

@@ -61,6 +61,13 @@ INLINE vi32 pick_from_window(const void* start, vi32 index) {
 #define GATHER_32 GATHER
 #define GATHER_16 GATHER_NARROW
 #define GATHER_8 GATHER_NARROW
+// The compiler must not see that it has these indices in a vector already.
+#define GATHER_LISTED(T, bits, start, place)  \
+  __extension__({                             \
+    __auto_type listed = place;               \
+    __asm__("" : "+r"(listed));               \
+    GATHER_##bits(T, start[listed[lane]]);    \
+  })
 #define GATHER_SLOWLY(T, cell)                                                       \
   __extension__({                                                                    \
     T cells[W];                                                                      \
