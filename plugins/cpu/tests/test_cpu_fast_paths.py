@@ -292,6 +292,43 @@ def test_tiles_that_never_meet_take_different_locks_and_lose_no_add(target):
 
 
 @kernel
+def added_products(a: f32[M, K], b: f32[K, N], out: Accumulate[f32[M, N]]):
+    for m, n, k in grid(tiles(M), tiles(N), tiles(K)):
+        out[m, n] += a[m, k] @ b[k, n]
+
+
+@pytest.mark.parametrize("shape", [(70, 3, 64), (3, 9, 48), (1100, 7, 1040), (37, 5, 41), (20, 9000, 32), (5, 0, 16)])
+def test_a_product_is_added_straight_to_its_output_only_where_it_is_the_only_one(target, shape):
+    (m, k, n), compiled = shape, tw.compile(added_products, target)
+    a, b = whole_numbers(m, k, low=0, high=4), whole_numbers(k, n, low=0, high=4)
+    assert ".accumulates = is_in_output" in tw.printed_kernels(added_products, "cpu")[-1].source
+    for step in (1, 2):
+        whole = np.full((m, step * n + 3), 5, "f")
+        compiled(a, b, out := whole[:, : step * n : step])
+        np.testing.assert_array_equal(out, 5 + a @ b)
+        assert whole.sum(dtype="d") == 5 * whole.size + (a @ b).sum(dtype="d")
+
+
+Place = one_of(tw.u8, i16, i32, tw.i64)
+
+
+@kernel
+def picked(x: f32[N], places: Place[K], out: Out[f32[K]]):
+    for k in grid(tiles(K)):
+        out[k] = padded(x, -1)[places[k]]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "i8"])
+def test_indices_that_are_read_from_their_row_stay_in_range(target, dtype, between_guard_pages):
+    compiled, places = tw.compile(picked, target), (np.arange(1003) * 7 % 200).astype(dtype)
+    places[[40, 500]] = 200, np.iinfo(dtype).min or 255
+    for x in (between_guard_pages(whole_numbers(200), True), whole_numbers(400)[::2]):
+        expected = np.where((places >= 0) & (places < 200), x[places.clip(0, 199)], -1)
+        np.testing.assert_array_equal(compiled(x, between_guard_pages(places, True)), expected)
+        np.testing.assert_array_equal(compiled(x, places[::-3]), expected[::-3])
+
+
+@kernel
 def running_rows(x: f32[M, N], out: Out[f32[M, N]]):
     for n in grid(tiles(N)):
         total = zeros(n)

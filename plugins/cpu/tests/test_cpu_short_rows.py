@@ -159,6 +159,23 @@ def test_rows_that_take_a_lane_each_touch_only_their_own_cells(target, dtype, be
         assert (peaks == x.argmax(1)).all()
 
 
+@tw.kernel
+def looked_up(table: f32[B, N], ids: i32[M], out: Out[f32[M, N]], totals: Out[f32[M]]):
+    for m in grid(tiles(M)):
+        row = tw.padded(table, 2)[ids[m], :]
+        out[m, :], totals[m] = row.cumsum(N), row.sum(N)
+
+
+def test_the_version_for_short_dense_rows_agrees_with_the_other(target, between_guard_pages):
+    compiled, ids = tw.compile(looked_up, target), np.arange(70, dtype="i") % 9 - 1
+    assert "const i64 table_stride1 = 1;" in tw.printed_kernels(looked_up, "cpu")[-1].source
+    for length, step in itertools.product(range(1, 70, 3), (1, 2)):
+        table = between_guard_pages(np.arange(7 * length * step, dtype="f").reshape(7, -1), True)[:, ::step]
+        rows = np.where(((ids >= 0) & (ids < 7))[:, None], table[ids.clip(0, 6)], 2)
+        out, totals = compiled(table, ids)
+        assert (out == rows.cumsum(1)).all() and (totals == rows.sum(1)).all()
+
+
 @pytest.mark.parametrize("order", "CF")
 def test_scans_and_carries_along_rows_that_take_a_lane_each(agree, order):
     for length in (0, 1, 2, 7, 9, 24, 25):

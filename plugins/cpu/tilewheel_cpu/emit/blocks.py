@@ -8,12 +8,12 @@ from tilewheel.ir import Node
 from tilewheel_cpu.emit import sums
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.dots import Dots
+from tilewheel_cpu.emit.lean import has_lean_version, lean_version
 from tilewheel_cpu.emit.levels import repeat
 from tilewheel_cpu.emit.nests import print_nest
 from tilewheel_cpu.emit.permutations import print_sort, print_take
 from tilewheel_cpu.emit.prefetching import Fetches, print_fetches
 from tilewheel_cpu.emit.scalars import Position
-from tilewheel_cpu.emit.segments import has_lean_version, lean_version
 from tilewheel_cpu.emit.spellings import value_type
 from tilewheel_cpu.emit.strips import print_strip_loop
 from tilewheel_cpu.schedule.borrowing import Borrowing

@@ -15,10 +15,10 @@ from tilewheel_cpu.analysis.sums import may_be_long
 from tilewheel_cpu.emit import spellings
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.emit.folds import print_fold
+from tilewheel_cpu.emit.lean import lean_rows
 from tilewheel_cpu.emit.lines import list_lines
 from tilewheel_cpu.emit.prefetching import Fetches, print_row_fetch
 from tilewheel_cpu.emit.scalars import Position
-from tilewheel_cpu.emit.segments import has_lean_rows, lean_rows
 from tilewheel_cpu.emit.spellings import identity, memory_type, operation, to_memory, value_type
 from tilewheel_cpu.emit.strips import print_jammed_reduction, print_strip_reductions
 from tilewheel_cpu.emit.sums import part_of_tile, start_sum
@@ -46,11 +46,10 @@ def print_nest(code: Code, nest: Nest, fetches: Fetches | None) -> None:
     elif nest.strip_vectors:
         (print_jammed_reduction if nest.is_jammed else print_strip_reductions)(code, nest)
     elif nest.is_vector:
-        is_lean = has_lean_rows(code, nest)
-        if is_lean:
+        if nest.has_lean_rows:
             with lean_rows(code, nest):
                 _print_rows(code, _Row(code, nest, roots, is_lean=True), None, 0, {})
-        with code.block("else") if is_lean else contextlib.nullcontext():
+        with code.block("else") if nest.has_lean_rows else contextlib.nullcontext():
             _print_rows(code, _Row(code, nest, roots), fetches, 0, {})
     else:
         (root,), scope = roots, contextlib.ExitStack()

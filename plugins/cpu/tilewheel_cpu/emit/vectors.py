@@ -112,7 +112,7 @@ class Vectors:
         return f"are_in_a_window({indices[last]}, {inside}, {row})"
 
     def _listed(self, load: ir.Load, inside: str, indices: dict[int, str]) -> tuple[str, str] | None:
-        """The test for reading each lane's index from memory, which is quicker than from a vector, and where it lies."""
+        """The test for reading each lane's index from memory, which is quicker than from a vector, and its place."""
         index = analysis.without_exact_casts(load.indices[max(indices)]) if len(indices) == 1 else None
         if index not in self.places or not index.dtype.is_integer:
             return None

@@ -38,6 +38,8 @@ class Nest:
     is_jammed: bool = False
     """Whether each strip serves two positions of the next axis outwards, which share its loads."""
     is_unrolled: bool = False
+    has_lean_rows: bool = False
+    """Whether it has a second version for short dense rows, whose start would take as long as the rest."""
 
 
 Step = Nest | Product | StripLoop | Node

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tilewheel import analysis, ir
 from tilewheel.ir import Node, Value
 
-from tilewheel_cpu.analysis.accesses import Access, walks_a_line
+from tilewheel_cpu.analysis.accesses import Access, density, walks_a_line
 from tilewheel_cpu.analysis.accumulations import Accumulation, find_accumulations
 from tilewheel_cpu.analysis.coalescing import Coalescing, coalesce
 from tilewheel_cpu.analysis.costs import LANES, cost_of, is_mostly_wide
@@ -24,7 +24,7 @@ from tilewheel_cpu.schedule.products import Product, see_product
 from tilewheel_cpu.schedule.short_rows import ShortRows, find_short_rows
 from tilewheel_cpu.schedule.strips import StripLoop, find_strip_loops, vectors_for
 
-_SHORT_BODY, _JAMMED_BODY = 24, 6
+_SHORT_BODY, _LEAN_BODY, _JAMMED_BODY = 24, 48, 6
 """In instructions."""
 
 
@@ -104,7 +104,11 @@ def _plan(program: ir.Program, layout: Layout, coalescing: Coalescing, filled: t
         for nest in (step for step in arm if isinstance(step, Nest)):
             nest.strip_vectors = _strip_vectors(nest, fusion, buffers, is_wide)
             nest.is_jammed = _is_worth_jamming(nest, fusion, is_wide)
-            nest.is_unrolled = _is_hot(nest, arm, nests) and _is_short(nest, fusion)
+            is_hot = _is_hot(nest, arm, nests)
+            nest.is_unrolled = is_hot and _is_short(nest, fusion, _SHORT_BODY)
+            nest.has_lean_rows = (
+                is_hot and not products and _is_short(nest, fusion, _LEAN_BODY) and _has_dense_rows(nest, fusion)
+            )
     return Plan(
         program=program,
         coalescing=coalescing,
@@ -163,9 +167,16 @@ def _is_hot(nest: Nest, beside: Sequence[Step], nests: Sequence[Nest]) -> bool:
     return not has_dots and not any(set(nest.axes) < set(other.axes) for other in nests)
 
 
-def _is_short(nest: Nest, fusion: Fusion) -> bool:
-    """Unrolling a longer body gains little, and takes long to compile."""
+def _has_dense_rows(nest: Nest, fusion: Fusion) -> bool:
+    """Whether it has rows of run-time length in memory, and takes each of their cells in turn."""
+    axis = nest.axes[-1]
+    lines = [node for node in fusion.nodes(nest) if isinstance(node, ir.Load | ir.Store) and walks_a_line(node, axis)]
+    return len(nest.axes) > 1 and axis.size is None and bool(lines) and all(density(x, axis) == 1 for x in lines)
+
+
+def _is_short(nest: Nest, fusion: Fusion, most: int) -> bool:
+    """More copies of a longer body gain little, and take long to compile."""
     axis = nest.axes[-1]
     nodes = [node for node in fusion.nodes(nest) if axis in ir.loop_axes(node)]
     gathers = any(isinstance(node, ir.Load) and not walks_a_line(node, axis) for node in nodes)
-    return sum(map(cost_of, nodes)) <= _SHORT_BODY and not gathers and (axis.size is None or axis.size >= 4 * LANES)
+    return sum(map(cost_of, nodes)) <= most and not gathers and (axis.size is None or axis.size >= 4 * LANES)

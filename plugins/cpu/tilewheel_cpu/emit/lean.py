@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from tilewheel import ir
 
-from tilewheel_cpu.analysis.accesses import density, line_along, walks_a_line
+from tilewheel_cpu.analysis.accesses import line_along, walks_a_line
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.schedule.fusion import Nest
 
@@ -44,22 +44,11 @@ def lean_version(code: Code, loop: ir.Loop) -> Iterator[None]:
         code.line(f"POLL(8 * {code.count_of(level)})")
 
 
-def has_lean_rows(code: Code, nest: Nest) -> bool:
-    """Whether starting a row may take as long as the rest of it."""
-    if not (nest.is_unrolled and len(nest.axes) > 1 and nest.axes[-1].size is None) or code.plan.products:
-        return False
-    return bool(lines := _lines(code, nest)) and all(density(node, nest.axes[-1]) == 1 for node in lines)
-
-
-def _lines(code: Code, nest: Nest) -> list[ir.Load | ir.Store]:
-    nodes = code.plan.fusion.nodes(nest)
-    return [node for node in nodes if isinstance(node, ir.Load | ir.Store) and walks_a_line(node, nest.axes[-1])]
-
-
 @contextlib.contextmanager
 def lean_rows(code: Code, nest: Nest) -> Iterator[None]:
-    """Opens the `if` for them."""
-    axis, lines = nest.axes[-1], _lines(code, nest)
+    """Opens the `if` for that version of a nest."""
+    axis, nodes = nest.axes[-1], code.plan.fusion.nodes(nest)
+    lines = [node for node in nodes if isinstance(node, ir.Load | ir.Store) and walks_a_line(node, axis)]
     strides = dict.fromkeys(code.stride(node.memory, line.place) for node in lines if (line := line_along(node, axis)))
     tests = [f"{code.count(axis)} < 4 * W", *(f"{stride} == 1" for stride in strides)]
     tests += [f"!{code.is_streamed(node.memory)}" for node in lines if code.plan.may_stream(node)]
