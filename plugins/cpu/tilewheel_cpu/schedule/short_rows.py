@@ -88,7 +88,8 @@ def _longest(found: ShortRows, moved: Sequence[ir.Load | ir.Store | ir.Atomic]) 
     if len(moved) <= 1:
         return LONGEST_SHORT_ROW
     reduced = (axis for node in ir.nodes_of(found.program, ir.Reduce) for axis in node.over)
-    if any(_span(found.program, axis) in found.rows for axis in reduced):
+    is_shifted = len({(type(node), node.memory) for node in moved}) < len(moved)
+    if not is_shifted and any(_span(found.program, axis) in found.rows for axis in reduced):
         return 2 * LANES - 1
     return LANES - 1 if len(moved) == 2 else LANES // 2 + 1
 
