@@ -19,7 +19,7 @@ from tilewheel_simt.variants.host import host_expressions
 _TYPICAL_CELLS, _TYPICAL_TERMS, _TYPICAL_WHILE_STEPS, _FAR = 1 << 26, 1 << 29, 16, 1024
 SHORT_LOOP = 40
 """A loop that the host finds no longer than this has a kernel of its own, if that pays."""
-_FILTERED_ROW, _LONGEST = 256, 16384
+_FILTERED_ROW, _LONGEST, _CELLS_OF_A_PART = 256, 16384, 1024
 _SHORT, _SEGMENT, _TILE = 12, 32, 64
 """Typical lengths: of a short extent, a segment, and the tiles by which a pass counts instances."""
 
@@ -118,10 +118,28 @@ class Guesser:
             if case.single or (case.is_aligned and case.is_long(axis)):
                 continue
             if axis in unknown:
-                doubts |= {} if is_long else {axis: (self._shortest(level, unknown), _LONGEST)}
+                least = max(self._shortest(level, unknown), self._shortest_part(level, known, unknown))
+                doubts |= {} if is_long else {axis: (least, _LONGEST)}
             elif ir.constant(level.stop) is None and not (level in grid.levels and grid.typical):
                 doubts[axis] = known[axis] / 4, known[axis] * 2
         return doubts
+
+    def _shortest_part(
+        self, level: ir.Tiles, known: Mapping[analysis.Source, float], unknown: Collection[analysis.Source]
+    ) -> float:
+        """A split gives each part a thousand cells or more, so its loop is long unless a step has many."""
+        grid = self.program.grid
+        if not grid.typical or level in grid.levels or host_expressions(self.program).keys() >= set(ir.bounds(level)):
+            return 0
+        if (
+            level in self.workload.segments
+            or len({ir.bounds(self._levels[x]) for x in unknown if x in self._levels}) > 1
+        ):
+            return 0
+        outer = set(map(ir.level_variable, grid.levels))
+        steps = (ir.union_axes(each.node.indices) for each in self.accesses if level.axis in each.steps)
+        cells = (math.prod(min(known.get(x, 1), _TILE if x in outer else math.inf) for x in axes) for axes in steps)
+        return _CELLS_OF_A_PART / max(cells, default=math.inf)
 
     def _shortest(self, level: ir.Tiles, unknown: Collection[analysis.Source]) -> float:
         """The least that is likely for a length of which nothing is known."""
