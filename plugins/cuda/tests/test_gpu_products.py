@@ -240,6 +240,22 @@ def test_an_f32_product_keeps_every_bit_and_every_special_value(on_gpu):
         np.testing.assert_allclose(matmul(a=a, b=b), (a[:, :, None].astype("f8") * b).sum(1), atol=2e-5)
 
 
+@kernel
+def two_layers(x: f32[M, K], first: f32[N, K], second: f32[N, K], out: Out[f32[M, N]]):
+    for m, n in grid(tiles(M), tiles(N)):
+        out[m, n] = x[m, :] @ first[n, :] - 2 * (x[m, :] @ second[n, :])
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("turned", ["x", "first", "first second"])
+def test_thin_products_with_transposed_sides(torch, target, rows, turned):
+    shapes = {"x": (rows, 520), "first": (1028, 520), "second": (1028, 520)}
+    sides = {name: torch.randint(-3, 5, shape, device="cuda").float() for name, shape in shapes.items()}
+    sides |= {name: sides[name].T.contiguous().T for name in turned.split()}
+    expected = sides["x"].double() @ (sides["first"] - 2 * sides["second"]).double().T
+    assert torch.equal(tw.compile(two_layers, target)(**sides).double(), expected)
+
+
 def test_padded_sides_are_captured_in_a_graph(torch, target):
     matmul = tw.compile(KERNELS["matmul"], target)
     a, b = (torch.randn(1027, 1027, device="cuda").bfloat16() for _ in range(2))

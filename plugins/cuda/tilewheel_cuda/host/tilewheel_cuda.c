@@ -347,6 +347,13 @@ static int run_in_parts(const session* s, const tw_cuda_kernel* kernel, tw_cuda_
   return give_back(s, workspace, is_pooled, result);
 }
 
+static double operand_bytes(const session* s) {
+  double bytes = 0;
+  for (const tw_tensor* each = s->call->operands; each < s->call->operands + s->program->operand_count; ++each)
+    bytes += (double)cells_of(each) * each->element_bytes;
+  return bytes;
+}
+
 static double cycles(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work) {
   if (!kernel->resident) return 0;
   const int32_t parts = count_parts(s, kernel, work, kernel->resident);
@@ -354,9 +361,7 @@ static double cycles(const session* s, const tw_cuda_kernel* kernel, tw_cuda_wor
   const double working = rounds * work.cycles_each_round + work.cycles_once;
   if (work.ordered <= 1) return working;
   // A tiling that outruns memory gains little by it, and still pays for its copies.
-  double reading = 0;
-  for (const tw_tensor* each = s->call->operands; each < s->call->operands + s->program->operand_count; ++each)
-    reading += (double)cells_of(each) * each->element_bytes / MEMORY_BYTES_A_CYCLE;
+  const double reading = operand_bytes(s) / MEMORY_BYTES_A_CYCLE;
   const double waiting = reading > working ? 0.9 * (reading - working) : 0;
   return working + waiting + (parts > 1) * parts * part_bytes(s) / WORKSPACE_BYTES_A_CYCLE;
 }
@@ -445,6 +450,12 @@ static bool is_to_copy(const session* s, int operand, copying which, double thre
   return is_large && visits > 0 && 4 * visits >= cells_of(own);
 }
 
+// A kernel that has no cost is a thin product's, which is bound by reading its large side. Only a small one is copied.
+static bool is_worth_padding(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work, int64_t copied) {
+  if (kernel->resident || kernel->takes_any_strides) return cycles(s, kernel, work) > CYCLES_WORTH_PADDING;
+  return operand_bytes(s) > 4.0 * copied && operand_bytes(s) / MEMORY_BYTES_A_CYCLE > CYCLES_WORTH_PADDING / 4;
+}
+
 // Runs a faster kernel than `usual` on copies of some inputs, if that is possible and pays.
 static bool run_on_copies(session s, const tw_cuda_kernel* usual, tw_cuda_work work, copying which, int* result) {
   const double threads = (double)work.clusters * usual->threads * (work.ordered > 1 ? work.ordered : 1);
@@ -465,7 +476,7 @@ static bool run_on_copies(session s, const tw_cuda_kernel* usual, tw_cuda_work w
   // One that the copies would not suit is made for the inputs as they lie.
   if (!usual->takes_any_strides && !usual->fits(&call, &work)) return false;
   const tw_cuda_kernel* kernel = choose(&s, &work);
-  const bool pays = kernel && (which == IF_TRANSPOSED || cycles(&s, kernel, work) > CYCLES_WORTH_PADDING);
+  const bool pays = kernel && (which == IF_TRANSPOSED || is_worth_padding(&s, kernel, work, total));
   void *workspace, *pool = pays ? tw_cuda_pool(s.gpu, MAX_PADDED_BYTES) : NULL;
   bool is_pooled;
   if (!pool || borrow(&s, pool, total, &workspace, &is_pooled)) return false;

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewheel import analysis, ir
@@ -126,7 +126,11 @@ def fills_plain_tiles(program: ir.Program, machine: Machine) -> tuple[str, ...]:
 def turnable_loads(program: ir.Program) -> list[ir.Load]:
     """The sides of a program's only dot that a caller may well pass transposed: `a @ b.T` is as usual as `a @ b`."""
     dots = ir.nodes_of(program, ir.Dot)
-    sides = map(analysis.without_exact_casts, (dots[0].left, dots[0].right) if len(dots) == 1 else ())
+    return _turnable_sides(dots) if len(dots) == 1 else []
+
+
+def _turnable_sides(dots: Sequence[ir.Dot]) -> list[ir.Load]:
+    sides = (analysis.without_exact_casts(side) for dot in dots for side in (dot.left, dot.right))
     return [
         side
         for side in sides
@@ -160,12 +164,13 @@ def thin_cases(program: ir.Program, machine: Machine, has_own_products: bool) ->
         if not isinstance(level, ir.Tiles) or level.axis.size is not None:
             continue
         if {level.start, level.stop} <= host.keys() and all(analysis.is_thin(dot, level.axis) for dot in dots):
-            others = [load.memory for load in turnable_loads(program) if level.axis not in load.axes]
+            sides = _turnable_sides(dots) * (not analysis.is_chained(program))
+            others = frozenset(load.memory for load in sides if level.axis not in load.axes)
             lengths = {axis: _LAYER for dot in dots for axis in (*dot.axes, dot.over)}
             for rows in (1,) if has_unit else (1, _FEW_ROWS):
                 is_few = f"{instance_count([level], host, {})} <= {rows}"
-                for turned in ([], *([memory] for memory in others)):
-                    yield Case(True, {}, frozenset(turned), level.axis, (is_few,), lengths=lengths | {level.axis: rows})
+                for turned in dict.fromkeys([frozenset(), others]):
+                    yield Case(True, {}, turned, level.axis, (is_few,), lengths=lengths | {level.axis: rows})
             return
 
 
