@@ -1,5 +1,6 @@
 """Which kernels a program gets, and what keeps their loads in flight. None of it needs a GPU."""
 
+import math
 import runpy
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from tilewheel.compiler.pipeline import prepare
 from tilewheel.frontend import trace
 from tilewheel_cuda.chips import find_target, machine, read_settings
 from tilewheel_cuda.pipeline import pipelined_launches
-from tilewheel_simt import Rehearsal, plan
+from tilewheel_simt import Rehearsal, plan, visits
 
 SIMT = runpy.run_path(str(Path(__file__).parents[2] / "simt/tests/simt_cases.py"))
 KERNELS = SIMT["PLAIN"] | SIMT
@@ -59,6 +60,13 @@ def test_a_remainder_that_fits_32_bits_is_taken_in_those():
 def test_a_narrow_transposed_batch_is_read_in_vectors():
     schedules = [each.schedule for each in planned("batch_energies", 0)[1] if each.schedule.case.transposed]
     assert schedules[0].case.is_aligned and max(schedules[0].vectors.values()) == 8
+
+
+def test_the_loads_of_a_pooling_window_together_count_as_reading_all_of_their_input():
+    program, _ = planned("max_pool")
+    rehearsal = Rehearsal(program, {dim.name: 60 for dim in program.dims})
+    ((operand, factors),) = visits(program).items()
+    assert math.prod(rehearsal[each] for each in factors) >= 0.9 * math.prod(rehearsal.shape(operand))
 
 
 def test_the_loop_that_writes_a_part_has_no_barrier():

@@ -12,7 +12,7 @@ from tilewheel.ir import Axis
 from tilewheel_simt.variants.cases import AccessNode, Case, is_open, main_accesses
 from tilewheel_simt.variants.host import host_expressions, instance_count
 
-_MANY_ROWS, _SPLIT_ROWS, _SPLIT_TILES, _FEW_ROWS, _LEAST_SIDE = 1024, 256, 32, 8, 64
+_MANY_ROWS, _SPLIT_ROWS, _SPLIT_TILES, _FEW_ROWS, _LEAST_SIDE = 1024, 256, 32, 8, 32
 _SHORT_ROW, _SIDE, _LONG_ROW, _VERY_LONG_ROW = 96, 768, 4096, 32768
 _HELD_ROWS = 1024, 256, 128, 64, 32, 16
 """A tile that held a longer row would reach too few cells down each column."""

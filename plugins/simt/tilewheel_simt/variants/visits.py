@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from tilewheel import analysis, ir, passes
 
@@ -10,7 +11,7 @@ from tilewheel_simt.variants.host import host_expressions, instance_count
 
 
 def visits(program: ir.Program) -> dict[ir.GlobalOperand, list[str]]:
-    """For inputs of several dimensions: host expressions whose product is about how many cells one load reaches."""
+    """For inputs of several dimensions: host expressions whose product is about how many cells their loads reach."""
     host, dependence = host_expressions(program), analysis.Dependence(program)
     loaded = analysis.data_dependent(program)
     levels = [each for node in ir.walk(program) for each in ir.levels(node) if isinstance(each, ir.Tiles | ir.Range)]
@@ -34,7 +35,15 @@ def visits(program: ir.Program) -> dict[ir.GlobalOperand, list[str]]:
     # Planes of a few channels need no copy, since a kernel's lanes go along the dimension before those.
     inputs = (each for each in inputs if (ir.constant(each.extents[-1]) or ir.MAX_EXTENT) > max(passes.CHANNELS))
     loads = {each: [node for node in ir.accesses(program, each) if isinstance(node, ir.Load)] for each in inputs}
-    return {each: most for each, own in loads.items() if (most := max(map(factors, own), key=len, default=[]))}
+    found = {each: max(map(factors, own), key=len, default=[]) for each, own in loads.items()}
+    return {each: [*most, str(_interleaved(loads[each]))] for each, most in found.items() if most}
+
+
+def _interleaved(loads: Sequence[ir.Load]) -> int:
+    """How many of them may reach different cells, as those of a pooling window do."""
+    forms = filter(None, map(analysis.affine, loads[0].indices))
+    steps = (max((abs(step.constant or 1) for step in form.coefficients.values()), default=1) for form in forms)
+    return min(len(loads), math.prod(steps))
 
 
 def _extent_walked(
