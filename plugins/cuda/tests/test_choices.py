@@ -93,10 +93,18 @@ def test_a_short_loop_takes_the_kernel_for_small_calls_only_if_they_are_smaller_
     assert taken(program, kernels, 64, 512, 8) is not small
 
 
-@pytest.mark.parametrize(("adds", "cells", "copies"), [(1 << 18, 256, 1), (1 << 18, 4096, 0), (1 << 19, 4096, 1)])
-def test_adds_go_to_shared_memory_sooner_where_the_cells_are_few(adds, cells, copies):
-    program, kernels = planned("weighted_counts")
-    assert len(taken(program, kernels, adds, cells).schedule.program.shared) == copies
+@pytest.mark.parametrize(
+    ("name", "extents", "copies"),
+    [
+        ("byte_counts", (64, 4096), 1),
+        ("byte_counts", (8, 4096), 0),
+        ("weighted_counts", (1 << 18, 16), 0),
+        ("weighted_counts", (1 << 19, 4096), 1),
+    ],
+)
+def test_only_integer_adds_go_to_shared_memory_sooner_where_the_cells_are_few(name, extents, copies):
+    program, kernels = planned(name)
+    assert len(taken(program, kernels, *extents).schedule.program.shared) == copies
 
 
 @pytest.mark.parametrize(("adds", "cells", "tables"), [(1 << 22, 50_000, 1), (1 << 21, 50_000, 0), (1 << 22, 4096, 0)])

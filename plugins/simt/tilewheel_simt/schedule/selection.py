@@ -47,8 +47,10 @@ def _privatised(program: ir.Program, found: passes.Privatised, machine: Machine)
     steps = functools.partial(instance_count, host=host, sizes={})
     cells = " * ".join([f"steps(0, {host[x]}, 1)" for x in found.limits] or map(str, copy.shape))
     crowded = f"maximum({_ADDS_A_CELL} * {cells}, {_PRIVATE_RUN * _FEWEST_CROWDED_RUNS})"
+    # Shared memory adds other dtypes by compare and swap, and a crowded cell then takes many tries.
+    adds_natively, fewest = copy.dtype.is_integer and copy.dtype.bits == 32, _PRIVATE_RUN * _FEWEST_RUNS
     conditions = (
-        f"minimum({crowded}, {_PRIVATE_RUN * _FEWEST_RUNS}) <= {steps(program.grid.levels)}",
+        f"{f'minimum({crowded}, {fewest})' if adds_natively else fewest} <= {steps(program.grid.levels)}",
         f"{_PRIVATE_RUN // _FEWEST_RUNS} <= {steps(found.levels)}",
         *(f"{host[extent]} <= {most}" for extent, most in found.limits.items()),
     )
