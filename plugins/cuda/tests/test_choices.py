@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from tilewheel import Out, bf16, dims, grid, ir, kernel, padded, tiles, zeros
+from tilewheel import Out, bf16, dims, exp, f64, grid, ir, kernel, padded, tiles, zeros
 from tilewheel.compiler.pipeline import prepare
 from tilewheel.frontend import trace
 from tilewheel_cuda.chips import find_target, machine, read_settings
@@ -15,6 +15,7 @@ from tilewheel_simt import Rehearsal, plan, visits
 SIMT = runpy.run_path(str(Path(__file__).parents[2] / "simt/tests/simt_cases.py"))
 KERNELS = SIMT["PLAIN"] | SIMT
 TARGET = find_target("sm_90a")
+L, C, K = dims("L C K")
 
 
 def planned(name, step=-1):
@@ -47,6 +48,19 @@ def test_a_small_call_loops_over_a_row_of_any_length_in_a_few_steps(monkeypatch,
     program, kernels = planned("sign_changes")
     sizes = taken(program, kernels, 64, length).schedule.sizes
     assert length <= 4 * max(size for axis, size in sizes.items() if axis.name == "n")
+
+
+@kernel
+def densities(at: f64[L], x: f64[K], out: Out[f64[L]]):
+    for n in grid(tiles(L)):
+        out[n] = exp(-((at[n] - x[:]) ** 2)).sum(K)
+
+
+def test_a_few_hundred_costly_rows_get_a_block_each(monkeypatch):
+    monkeypatch.delenv("TILEWHEEL_NO_SMALL_KERNELS")
+    program = prepare(trace(densities), TARGET).programs[-1]
+    kernels = plan(program, machine(TARGET, TARGET.chips[0], read_settings({})))
+    assert taken(program, kernels, 384, 512).schedule.threads >= 128
 
 
 def test_pixels_in_planes_are_written_as_whole_rows():
@@ -111,9 +125,6 @@ def test_only_integer_adds_go_to_shared_memory_sooner_where_the_cells_are_few(na
 def test_only_many_adds_into_many_cells_take_a_table(adds, cells, tables):
     program, kernels = planned("weighted_counts")
     assert len(taken(program, kernels, adds, cells).schedule.case.combined) == tables
-
-
-L, C, K = dims("L C K")
 
 
 @kernel

@@ -353,6 +353,7 @@ MAPPED = [
     case(planes, "offset", lambda d: [bytes_of(5 * 528 * 3 + 1)(d)[0][1:].reshape(5, 528, 3)]),
     *(case(pooled_online, str(n), floats((3, n), (3, n, 8))) for n in (5, 1001)),
     *(case("unit_rows", str(n), floats((3, n))) for n in (1593, 5007, 8193)),
+    case("max_pool", "transposed and narrow", turned(floats((2, 37, 150)))),
     case("max_pool", "odd", floats((2, 11, 71))),
     *(case("middle_sum", str(m), floats((2, m, 40 + m % 2), dtype=bf16)) for m in (3, 60, 301)),
     *(case("unit_rows", str(n), floats((77, n))) for n in (3, 7, 16, 40, 128)),

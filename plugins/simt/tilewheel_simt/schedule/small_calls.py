@@ -57,9 +57,12 @@ def _longest(search: Search) -> dict[ir.Axis, int]:
 
 def _serves(small: Search, point: Point, other: Search) -> bool:
     """Whether a kernel for a longer class also takes the usual calls of this one."""
-    tiles = {level.axis.order: small.schedule(point).sizes[level.axis] for level in _host_loops(small)}
+    schedule = small.schedule(point)
+    tiles = {level.axis.order: schedule.sizes[level.axis] for level in _host_loops(small)}
+    # With the largest block for each row, a few hundred rows fill the machine, and idle threads cost time.
+    idle = 1 if min([schedule.threads, *tiles.values()]) >= ir.MAX_THREADS else _MOST_IDLE
     usual, own = ({x.order: n for x, n in each.sizer.case.lengths.items()} for each in (other, small))
-    return bool(tiles) and all(size // _MOST_IDLE <= usual.get(x, 0) < own.get(x, 0) for x, size in tiles.items())
+    return bool(tiles) and all(size // idle <= usual.get(x, 0) < own.get(x, 0) for x, size in tiles.items())
 
 
 def _with_more_threads(search: Search, counts: Counts) -> Iterator[tuple[Search, Point]]:

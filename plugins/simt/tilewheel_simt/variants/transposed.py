@@ -12,7 +12,7 @@ from tilewheel.ir import Axis
 from tilewheel_simt.variants.cases import AccessNode, Case, is_open, main_accesses
 from tilewheel_simt.variants.host import host_expressions, instance_count
 
-_MANY_ROWS, _SPLIT_ROWS, _SPLIT_TILES, _FEW_ROWS, _LEAST_SIDE = 1024, 256, 32, 8, 32
+_MANY_ROWS, _SPLIT_ROWS, _SPLIT_TILES, _FEW_ROWS, _LEAST_SIDE = 1024, 256, 32, 8, 16
 _SHORT_ROW, _SIDE, _LONG_ROW, _VERY_LONG_ROW = 96, 768, 4096, 32768
 _HELD_ROWS = 1024, 256, 128, 64, 32, 16
 """A tile that held a longer row would reach too few cells down each column."""
@@ -121,6 +121,7 @@ def _stencil(program: ir.Program) -> Iterator[Case]:
     is_plain &= all(each.mode in (ir.Mode.IN, ir.Mode.OUT) for each in program.operands)
     is_plain &= all((ir.constant(tiles[axis].stop) or _LEAST_SIDE) >= _LEAST_SIDE for axis in sides)
     if is_plain and len(set(sides)) == 2 and all(host.keys() >= set(ir.bounds(tiles[axis])) for axis in sides):
-        are_long = (f"{_LEAST_SIDE} <= {instance_count([tiles[x]], host, {})}" for x in sides)
+        counts = [instance_count([tiles[x]], host, {}) for x in sides]
+        are_long = *(f"{_LEAST_SIDE} <= {x}" for x in counts), f"{4 * _LEAST_SIDE**2} <= {' * '.join(counts)}"
         lengths, turned = dict.fromkeys(sides, _SIDE), frozenset([loads[0].memory])
-        yield Case(False, {}, turned, conditions=tuple(are_long), is_dense=True, lengths=lengths)
+        yield Case(False, {}, turned, conditions=are_long, is_dense=True, lengths=lengths)
