@@ -96,6 +96,8 @@ def _train(model: Any, tokens: torch.Tensor, options: argparse.Namespace, rank: 
         losses.append(loss.item() / ranks)
         bar.set_postfix(loss=f"{losses[-1]:.3f}")
     if ranks > 1:
+        # If the wrapper outlived the group, it would join gloo's threads while holding the GIL, which they may need.
+        del model
         torch.distributed.destroy_process_group()
     return losses
 
