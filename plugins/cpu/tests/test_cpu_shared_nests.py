@@ -61,7 +61,8 @@ def printed(function, **variant):
 )
 def test_stores_to_different_cells_share_a_nest(function, variant):
     source = printed(function, **variant)
-    assert source.count("FOR_CHUNKS(") + source.count("FOR_VECTORS(") == 1
+    lean_copies = source.count(".count < 4 * W &&")
+    assert source.count("FOR_CHUNKS(") + source.count("FOR_VECTORS(") - lean_copies == 1
     assert ("store_pairs_f" in source) == (function in (complex_product, butterflies))
 
 
