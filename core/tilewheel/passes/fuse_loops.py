@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Block, Loop, Node
-from tilewheel.passes.simplify import simplify, value_key, without_idle_carries
+from tilewheel.passes.simplify import simplify, without_idle_carries, without_repeats
 
 
 def fuse_loops(program: ir.Program) -> ir.Program:
@@ -43,14 +43,10 @@ def _fused(block: Block) -> Block | None:
 
 
 def _joined(first: Loop, second: Loop) -> Loop:
-    """What both work out is worked out once."""
-    copy, body = ir.Clone({ir.level_variable(second.over): ir.level_variable(first.over)}), list(first.body)  # type: ignore[arg-type]
-    known = {value_key(node): node for node in first.body}
-    for node in second.body:
-        own = copy.node(node)
-        copy.copies[node] = known.setdefault(value_key(own), own)
-        body += [own] * (copy.copies[node] is own)
-    return replace(first, body=tuple(body), carries=(*first.carries, *copy(second.carries)))
+    assert isinstance(first.over, ir.Tiles) and isinstance(second.over, ir.Tiles)
+    copy = ir.Clone({second.over.axis: first.over.axis})
+    body = *first.body, *copy.block(second.body)
+    return without_repeats(replace(first, body=body, carries=(*first.carries, *copy(second.carries))))
 
 
 def _tiling(level: ir.Level) -> tuple[object, ...]:

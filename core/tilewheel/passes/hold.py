@@ -10,10 +10,9 @@ from dataclasses import replace
 
 from tilewheel import analysis, ir
 from tilewheel.ir import Axis, Loop, Node, Program, Value
-from tilewheel.passes.simplify import value_key
+from tilewheel.passes.simplify import without_repeats
 from tilewheel.passes.steps import host_of, make_launch, map_launches, with_arguments
-
-_PURE = ir.Const, ir.Index, ir.Map, ir.Reduce
+from tilewheel.passes.unroll import Step, unrolling
 
 
 def hold_short_rows(sequence: ir.Sequence, longest: int) -> ir.Sequence:
@@ -57,21 +56,14 @@ def _passes(program: Program, known: Collection[Value]) -> list[ir.Tiles]:
 
 
 def _in_one_step(program: Program, row: Axis) -> ir.Grid:
-    results: dict[Value, Value] = {}
-
-    def rule(node: Node, _: Node) -> Sequence[Node]:
-        node = ir.substitute(node, results)
-        if not (isinstance(node, Loop) and isinstance(level := node.over, ir.Tiles)):
-            return [node]
-        ends = (x for x in ir.nodes_of(node.body, ir.Index) if x.axis is level.axis and not x.axes)
+    def steps(loop: Loop, _: ir.Builder) -> list[Step]:
+        level = loop.over
+        assert isinstance(level, ir.Tiles)
+        ends = (x for x in ir.nodes_of(loop.body, ir.Index) if x.axis is level.axis and not x.axes)
         bounds = {x: level.start if x.part == "start" else level.stop for x in ends}
-        initials = {carry.inside: carry.initial for carry in node.carries}
-        copy = ir.Clone({level.axis: row, **bounds, **initials, **_faded_zeros(node)})
-        body = copy.block(node.body)
-        results.update({carry.result: copy(carry.update) for carry in node.carries})
-        return body
+        return [dict([(level.axis, row), *bounds.items(), *_faded_zeros(loop).items()])]
 
-    return replace(program.grid, body=_without_repeats(ir.rewrite_block(program.grid.body, rule)))
+    return without_repeats(replace(program.grid, body=ir.rewrite_block(program.grid.body, unrolling(steps))))
 
 
 def _faded_zeros(loop: Loop) -> dict[Value, Value]:
@@ -83,18 +75,3 @@ def _faded_zeros(loop: Loop) -> dict[Value, Value]:
         for node in ir.nodes_of(loop.body, ir.Map)
         if node.op == "mul" and set(node.args) == {carry.inside, kind.fade} and node.axes == carry.initial.axes
     }
-
-
-def _without_repeats(block: ir.Block) -> ir.Block:
-    firsts, outermost = dict[object, Value](), set(block)
-
-    def rule(node: Node, original: Node) -> Sequence[Node] | None:
-        if not (isinstance(node, Value) and (isinstance(node, _PURE) or analysis.is_copy(node))):
-            return None
-        if (first := firsts.get(key := value_key(node))) is not None:
-            return [ir.Alias(first, location=node.location)]
-        if original in outermost:
-            firsts[key] = node
-        return None
-
-    return ir.rewrite_block(block, rule)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from typing import TypeVar, cast
 
 from tilewheel import ir
+from tilewheel.analysis import is_pure
 from tilewheel.ir import controls
 from tilewheel.ir.nodes import (
     Atomic,
@@ -19,6 +21,8 @@ from tilewheel.ir.nodes import (
     Value,
 )
 from tilewheel.ir.walk import bounds, inputs, needed, rewrite, users, walk, walk_nested
+
+Region = TypeVar("Region", ir.Grid, Loop)
 
 
 def remove_dead_code(program: Program) -> Program:
@@ -129,6 +133,22 @@ def value_key(node: Node) -> tuple[object, ...]:
     parts = (getattr(node, each.name) for each in fields(node) if each.name not in ("name", "location"))
     # As text, 0.0 differs from -0.0.
     return type(node), *(repr(part) if isinstance(part, float) else part for part in parts)
+
+
+def without_repeats(region: Region) -> Region:
+    """A value that the region's own body has worked out is not worked out again, there or further in."""
+    firsts, outermost = dict[object, Value](), set(region.body)
+
+    def rule(node: Node, original: Node) -> Sequence[Node] | None:
+        if not (isinstance(node, Value) and (is_pure(node) or isinstance(node, ir.Reduce | Dot))):
+            return None
+        if (first := firsts.get(key := value_key(node))) is not None:
+            return [ir.Alias(first, location=node.location)]
+        if original in outermost:
+            firsts[key] = node
+        return None
+
+    return cast(Region, ir.rewrite_block((region,), rule)[0])
 
 
 def without_idle_carries(program: Program) -> Program:

@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewheel import ir
 from tilewheel.ir import Node, Value
 
 _MOST_NODES = 160
 
+Step = Mapping[Value | ir.Axis, Value | ir.Axis]
+"""What takes the place of a loop's variable, and of any other values, in one copy of its body."""
+
 
 def unroll_short_loops(program: ir.Program) -> ir.Program:
+    def steps(loop: ir.Loop, new: ir.Builder) -> list[Step] | None:
+        if not isinstance(level := loop.over, ir.Range) or (numbers := _steps(loop)) is None:
+            return None
+        return [{level.counter: new.const(number, level.counter.dtype)} for number in numbers]
+
+    return ir.rewrite(program, unrolling(steps))
+
+
+def unrolling(steps: Callable[[ir.Loop, ir.Builder], Sequence[Step] | None]) -> Callable[[Node, Node], Sequence[Node]]:
+    """A rule that puts a copy of a loop's body for each of its `steps` in its place. With None the loop stays."""
     results: dict[Value, Value] = {}
 
-    def rule(node: Node, _: Node) -> Sequence[Node] | None:
-        node = ir.substitute(node, results)
-        if not (isinstance(node, ir.Loop) and isinstance(node.over, ir.Range)) or (steps := _steps(node)) is None:
+    def rule(node: Node, _: Node) -> Sequence[Node]:
+        node, new = ir.substitute(node, results), ir.Builder(node.location)
+        if not isinstance(node, ir.Loop) or (own := steps(node, new)) is None:
             return [node]
-        new, held = ir.Builder(node.location), tuple(carry.initial for carry in node.carries)
-        for step in steps:
-            insides = {carry.inside: value for carry, value in zip(node.carries, held, strict=True)}
-            copy = ir.Clone({node.over.counter: new.const(step, node.over.counter.dtype), **insides})
+        held = tuple(carry.initial for carry in node.carries)
+        for step in own:
+            copy = ir.Clone({**step, **{carry.inside: x for carry, x in zip(node.carries, held, strict=True)}})
             new.nodes.extend(copy.block(node.body))
             held = copy(tuple(carry.update for carry in node.carries))
         results.update({carry.result: value for carry, value in zip(node.carries, held, strict=True)})
         return new.nodes
 
-    return ir.rewrite(program, rule)
+    return rule
 
 
 def _steps(loop: ir.Loop) -> range | None:

@@ -6,11 +6,11 @@ Its steps then test neither their counter nor a stride. They are few instruction
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from tilewheel import ir
 
-from tilewheel_cpu.analysis.accesses import line_along, walks_a_line
+from tilewheel_cpu.analysis.accesses import line_along
 from tilewheel_cpu.emit.code import Code
 from tilewheel_cpu.schedule.fusion import Nest
 
@@ -32,12 +32,10 @@ def lean_version(code: Code, loop: ir.Loop) -> Iterator[None]:
     pairs = (pair for node in accesses for pair in zip(node.indices, node.memory.extents, strict=True))
     counted = dict.fromkeys(pair for pair in pairs if pair[0] is level.counter)
     strides = dict.fromkeys(code.stride(node.memory, len(node.indices) - 1) for node in accesses)
-    tests = [f"{start} >= 0", f"(i64){stop} - {start} <= {_MOST_STEPS}", *(f"{stride} == 1" for stride in strides)]
+    tests = [f"{start} >= 0", f"(i64){stop} - {start} <= {_MOST_STEPS}"]
     tests += [f"{stop} <= {code.scalar(extent)}" for _, extent in counted]
     tests += [f"{code.count(axis)} < 4 * W" for axis in ir.union_axes(ir.nodes_of(loop.body, ir.Value))]
-    with code.block(f"if ({' && '.join(dict.fromkeys(tests))})"):
-        for stride in strides:
-            code.line(f"const i64 {stride} = 1;")
+    with _when_dense(code, strides, tests):
         code.in_range.update(counted)
         yield
         code.in_range.difference_update(counted)
@@ -47,12 +45,18 @@ def lean_version(code: Code, loop: ir.Loop) -> Iterator[None]:
 @contextlib.contextmanager
 def lean_rows(code: Code, nest: Nest) -> Iterator[None]:
     """Opens the `if` for that version of a nest."""
-    axis, nodes = nest.axes[-1], code.plan.fusion.nodes(nest)
-    lines = [node for node in nodes if isinstance(node, ir.Load | ir.Store) and walks_a_line(node, axis)]
+    axis, lines = nest.axes[-1], code.plan.fusion.lines(nest)
     strides = dict.fromkeys(code.stride(node.memory, line.place) for node in lines if (line := line_along(node, axis)))
-    tests = [f"{code.count(axis)} < 4 * W", *(f"{stride} == 1" for stride in strides)]
+    tests = [f"{code.count(axis)} < 4 * W"]
     tests += [f"!{code.is_streamed(node.memory)}" for node in lines if code.plan.may_stream(node)]
-    with code.block(f"if ({' && '.join(dict.fromkeys(tests))})"):
+    with _when_dense(code, strides, tests):
+        yield
+
+
+@contextlib.contextmanager
+def _when_dense(code: Code, strides: Collection[str], tests: Sequence[str]) -> Iterator[None]:
+    """Inside, constants hide the strides."""
+    with code.block(f"if ({' && '.join(dict.fromkeys([*tests, *(f'{stride} == 1' for stride in strides)]))})"):
         for stride in strides:
             code.line(f"const i64 {stride} = 1;")
         yield

@@ -9,7 +9,7 @@ from tilewheel import analysis, ir
 from tilewheel.analysis import are_same_cells, may_interleave
 from tilewheel.ir import Axis, Node, Value
 
-from tilewheel_cpu.analysis.accesses import Access, computed_inputs, density, fits_vectors
+from tilewheel_cpu.analysis.accesses import Access, computed_inputs, density, fits_vectors, walks_a_line
 from tilewheel_cpu.analysis.costs import GATHER, cost_of
 from tilewheel_cpu.analysis.sharing import Sharing
 from tilewheel_cpu.schedule.layout import Layout
@@ -180,6 +180,10 @@ class Fusion:
     def nodes(self, nest: Nest) -> list[Node]:
         """All that a nest computes."""
         return [*self.expand(value for root in nest.roots for value in computed_inputs(root))[0], *nest.roots]
+
+    def lines(self, nest: Nest) -> list[ir.Load | ir.Store]:
+        """Its accesses that walk along its last axis."""
+        return [x for x in self.nodes(nest) if isinstance(x, ir.Load | ir.Store) and walks_a_line(x, nest.axes[-1])]
 
     def leaves(self, node: Node) -> list[Value]:
         """The scalars and stored tiles that a node reads."""

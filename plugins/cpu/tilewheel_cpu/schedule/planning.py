@@ -169,8 +169,7 @@ def _is_hot(nest: Nest, beside: Sequence[Step], nests: Sequence[Nest]) -> bool:
 
 def _has_dense_rows(nest: Nest, fusion: Fusion) -> bool:
     """Whether it has rows of run-time length in memory, and takes each of their cells in turn."""
-    axis = nest.axes[-1]
-    lines = [node for node in fusion.nodes(nest) if isinstance(node, ir.Load | ir.Store) and walks_a_line(node, axis)]
+    axis, lines = nest.axes[-1], fusion.lines(nest)
     return len(nest.axes) > 1 and axis.size is None and bool(lines) and all(density(x, axis) == 1 for x in lines)
 
 
