@@ -15,6 +15,7 @@ from tilewheel.passes.bounds import check_indices
 from tilewheel.passes.canonicalise import prefer_tiles
 from tilewheel.passes.group_scatters import group_scatters
 from tilewheel.passes.hold import hold_short_rows
+from tilewheel.passes.join_lookups import join_lookups
 from tilewheel.passes.spill import spill_long_rows
 from tilewheel.passes.split import Capacity, split_long_loops
 from tilewheel.passes.spread_adds import spread_adds
@@ -42,10 +43,8 @@ def prepare(sequence: ir.Sequence, target: Target, splits: bool = True) -> ir.Se
     summed_row = target.limits.get("summed_elements", 0)
     spread = functools.partial(spread_adds, most=target.plain_adds or 0, longest_row=summed_row)
     hold = functools.partial(hold_short_rows, longest=(most_held or _CACHED_ROW) * (capacity.instances > 1))
-    for_gpus = [tabulate, prefer_tiles] * capacity.is_wide
-    return run_passes(
-        sequence, (check_indices, *for_gpus, across, spread, split, group, hold, spill, expand, tidy_steps)
-    )
+    ahead = [join_lookups] * (capacity.instances > 1) + [tabulate, prefer_tiles] * capacity.is_wide
+    return run_passes(sequence, (check_indices, *ahead, across, spread, split, group, hold, spill, expand, tidy_steps))
 
 
 def capacity_of(target: Target) -> Capacity:

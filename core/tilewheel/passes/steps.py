@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewheel import ir
-from tilewheel.analysis import is_host_operation
+from tilewheel.analysis import assigned_operands, is_host_operation
 from tilewheel.errors import KernelError
 from tilewheel.ir import Launch, Memory, Mode, Node, Program, Value
 from tilewheel.passes.simplify import simplify, without_dead_code
@@ -22,6 +22,13 @@ def map_programs(sequence: ir.Sequence, change: Callable[[Program], Program]) ->
 def map_launches(sequence: ir.Sequence, change: Callable[[Launch], Sequence[Node] | None]) -> ir.Sequence:
     body = ir.rewrite_block(sequence.body, lambda step, _: change(step) if isinstance(step, Launch) else None)
     return replace(sequence, body=body)
+
+
+def replace_launches(sequence: ir.Sequence, change: Callable[[Launch], Sequence[Node] | None]) -> ir.Sequence:
+    """For a change after which it may no longer be provable that an operand needs no clearing."""
+    changed = map_launches(sequence, change)
+    is_same = changed.programs == sequence.programs
+    return sequence if is_same else replace(changed, assigned=assigned_operands(sequence))
 
 
 def host_of(program: Program) -> tuple[ir.Builder, set[Value]]:

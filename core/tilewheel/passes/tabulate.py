@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
-from tilewheel import analysis, ir
+from tilewheel import ir
 from tilewheel.ir import Axis, Map, Node, Program, Value
-from tilewheel.passes.steps import host_of, make_launch, map_launches, scratch_like, with_arguments
+from tilewheel.passes.steps import host_of, make_launch, replace_launches, scratch_like, with_arguments
 
 _COSTLY = ("sin", "cos", "exp", "exp2", "log", "log2", "pow", "tanh", "erf")
 _CELLS = range(256, (1 << 18) + 1)
@@ -40,9 +39,7 @@ def tabulate(sequence: ir.Sequence) -> ir.Sequence:
         host.emit(make_launch(program, ir.rewrite(program, rule).grid, program.prelude, keeps=program.operands))
         return with_arguments(host.nodes, launch)
 
-    changed = map_launches(sequence, change)
-    is_same = changed.programs == sequence.programs
-    return sequence if is_same else replace(changed, assigned=analysis.assigned_operands(sequence))
+    return replace_launches(sequence, change)
 
 
 def _fixed_lengths(program: Program) -> dict[Axis, int]:

@@ -9,14 +9,13 @@ for loops whose bounds are loaded.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from tilewheel import analysis, ir
+from tilewheel import ir
 from tilewheel.passes.split.chains import Obstacle, find_chain, survey
 from tilewheel.passes.split.cost import Capacity, cut
 from tilewheel.passes.split.programs import split_steps
 from tilewheel.passes.split.segments import find_segments, segment_steps
-from tilewheel.passes.steps import host_of, map_launches, with_arguments
+from tilewheel.passes.steps import host_of, replace_launches, with_arguments
 
 __all__ = ["Capacity", "missed_splits", "split_long_loops"]
 
@@ -39,7 +38,7 @@ def split_long_loops(sequence: ir.Sequence, capacity: Capacity) -> ir.Sequence:
 
     if capacity.instances == 1:
         return sequence
-    return replace(map_launches(sequence, split), assigned=analysis.assigned_operands(sequence))
+    return replace_launches(sequence, split)
 
 
 def missed_splits(
