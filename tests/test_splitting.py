@@ -199,6 +199,19 @@ def test_the_long_rows_of_loaded_bounds_are_split(monkeypatch, stops, place):
         np.testing.assert_allclose(run(starts, np.int32(stops), x, v), expected, 1e-5)
 
 
+def test_long_rows_are_looked_for_among_any_number_of_rows():
+    @kernel
+    def totals(starts: i32[M], x: f32[K], out: Out[f32[M - 1]]):
+        for m in grid(range(M - 1)):
+            total = 0.0
+            for k in tiles(starts[m], starts[m + 1]):
+                total += x[k].sum(k)
+            out[m] = total
+
+    sequence = prepare(trace(totals), find_target("cuda")[1])
+    assert [len(launches(sequence, {"M": rows, "K": 12 * rows}, {})) for rows in (4000, 10**5, 10**8)] == [1, 4, 4]
+
+
 def test_a_bound_that_a_branch_gives_leaves_its_loop_whole():
     @kernel
     def heads(lengths: i32[M], x: f32[M, N], out: Out[f32[M]]):

@@ -175,17 +175,17 @@ def cut_segments(
     model, workers = _Model(host, chain, uniform), 2 * capacity.instances
     total = model.product(extent.to(i64) for extent in extents)
     count, width = call("maximum", model.length(rows.start, rows.stop), 1), model.width()
-    room = call("maximum", model.number(_MOST_SCRATCH_BYTES // 4) // (model.bytes_of_a_part(rows) + 4), 4)
+    room = call("maximum", model.number(_MOST_SCRATCH_BYTES // 4) // (model.bytes_of_a_part(rows) + 8), 4)
     least = call("maximum", model.number(_CELLS_OF_A_SEGMENT) // width, _CELLS_OF_A_SCALAR_STEP)
     least = call("maximum", least, 2 * total // room)
     # A backend sizes an instance for the mean row, so a row may be only so many times that before all wait for it.
     patience = call("maximum", total // _CELLS_OF_A_ROUND, _FEW) * call("maximum", total // count, 4)
     longest = host.map("maximum", call("minimum", patience, total // workers), least)
     part = call("maximum", total // (2 * workers), least)
-    is_worthwhile = (total * width >= CELLS_WORTH_A_LAUNCH) & (count * 4 <= _MOST_SCRATCH_BYTES // 4 * 3)
+    is_worthwhile = total * width >= CELLS_WORTH_A_LAUNCH
     is_small: Term = False
     if all(isinstance(x, ir.Tiles) for loop in chain.work for x in ir.levels(loop)) and not capacity.is_eager:
-        is_small = (total * width >= _LANES) & (total * width <= _CELLS_OF_A_ROUND) & (count <= workers)
+        is_small = (total * width >= _LANES) & (total * width <= 2 * _CELLS_OF_A_ROUND) & (count <= _ROUNDS * workers)
         is_worthwhile &= ~host.value(is_small)
     if capacity.is_eager:
         longest, part, is_worthwhile = model.number(2), call("maximum", total // 5, 2), count > 0

@@ -110,7 +110,7 @@ class _Writer:
         self.prelude = (*self.program.prelude, *self.new.nodes)
         self.head = scratch_like("list_head", i32, [host.const(2)], self.at)
         self.owners = scratch_like("part_rows", i32, [cut.slots], self.at)
-        self.firsts = scratch_like("first_parts", i32, [partials.extent_along(host, self.rows)], self.at)
+        self.firsts = scratch_like("first_parts", i32, [cut.slots], self.at)
         self.rooms: list[partials.Room] = []
 
     def launch(self, levels: Sequence[ir.Tiles | Range], body: Callable[[], object], typical: int | None) -> ir.Launch:
@@ -159,13 +159,13 @@ class _Writer:
             slots = Range(slot := new.variable("slot", i32), first, new.value(first + count), self.one)
 
             def keep() -> None:
-                new.store(self.firsts, [row - self.rows.start], first)
-                new.loop(slots, [], lambda: new.store(self.owners, [slot], row))
+                new.store(self.owners, [slot], row)
+                new.store(self.firsts, [slot], first)
 
             def give_up() -> None:
                 new.emit(ir.Atomic("max", self.head, (new.const(_OVERFLOW),), (self.one,), dtype=i32, location=self.at))
 
-            new.branch((first >= 0) & (first <= self.cut.slots - count), keep, give_up)
+            new.branch((first >= 0) & (first <= self.cut.slots - count), lambda: new.loop(slots, [], keep), give_up)
 
         def body() -> None:
             length = self.enter(row)[1]
@@ -191,9 +191,8 @@ class _Writer:
         new, cut = self.new, self.cut
 
         def work(_: Value, slot: Value) -> None:
-            row = new.load(self.owners, slot)
-            copy, length = self.enter(row)
-            skipped = new.value((slot - new.load(self.firsts, row - self.rows.start)).to(i64) * cut.part)
+            copy, length = self.enter(new.load(self.owners, slot))
+            skipped = new.value((slot - new.load(self.firsts, slot)).to(i64) * cut.part)
             start, stop = (
                 new.cast(copy(self.chain.start).to(i64) + each, i32)
                 for each in (skipped, call("minimum", skipped + cut.part, length))
@@ -213,7 +212,7 @@ class _Writer:
 
     def finish_long_rows(self) -> None:
         new, body = self.new, self.program.grid.body
-        place = body.index(self.loop)
+        place, rows = body.index(self.loop), partials.extent_along(self.host, self.rows)
 
         def finish(copy: ir.Clone, length: Value, is_listed: Value, first: Value) -> None:
             def load(room: partials.Room, part: Value) -> Value:
@@ -234,14 +233,13 @@ class _Writer:
 
         def work(is_listed: Value, item: Value) -> None:
             def listed() -> list[Term]:
-                row = new.load(self.owners, item)
-                return [row, call("eq", new.load(self.firsts, row - self.rows.start), item)]
+                return [new.load(self.owners, item), call("eq", new.load(self.firsts, item), item)]
 
             row, is_first = new.branch(is_listed, listed, lambda: [item + self.rows.start, True])
             copy, length = self.enter(row)
             new.branch(is_first & self.is_long(length), lambda: finish(copy, length, is_listed, item))
 
         def count(is_listed: Value) -> Term:
-            return call("where", is_listed, new.load(self.head, _COUNT), self.firsts.extents[0])
+            return call("where", is_listed, new.load(self.head, _COUNT), rows)
 
         self.host.emit(self.each_item(count, work))
