@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from tilewheel import analysis, ir
 from tilewheel.ir import Node, Program, Range, Store, Tiles, Value, call
 from tilewheel.passes.simplify import simplify
+from tilewheel.passes.widen import widen_range
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ def privatise_scatter(program: Program, room: int, run: int) -> Privatised | Non
     counters = {each.counter for each in outer if isinstance(each, Range)}
     columns = enumerate(zip(*(store.indices for store in stores), strict=True))
     kept = {place: column[0] for place, column in columns if len(set(column)) == 1 and column[0] in counters}
+    for rows in (each for each in outer[-1:] if ir.level_variable(each) not in kept.values()):
+        # Several narrow rows can then share a tile.
+        if widened := widen_range(program, rows):
+            return privatise_scatter(widened, room, run)
     extents = {place: extent for place, extent in enumerate(memory.extents) if place not in kept}
     cells = room // memory.dtype.bytes
     shape = tuple(cells if (size := ir.constant(extent)) is None else size for extent in extents.values())

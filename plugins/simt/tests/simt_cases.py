@@ -40,6 +40,18 @@ def byte_counts(image: tw.u8[M, N], totals: Accumulate[i32[16]]):
 
 
 @kernel
+def counts_by_row(keys: i32[M, N], totals: Accumulate[i32[K]]):
+    for m, n in grid(range(M), tiles(N)):
+        totals[keys[m, n]] += 1
+
+
+@kernel
+def looked_up(table: bf16[K, N], keys: i32[M], out: Out[tw.i8[M, N]]):
+    for m in grid(tiles(M)):
+        out[m, :] = (table[keys[m], :] * 8).to(tw.i8)
+
+
+@kernel
 def row_counts(image: tw.u8[M, N], totals: Accumulate[i32[M, 256]]):
     for m, n in grid(range(M), tiles(N)):
         totals[m, image[m, n]] += 1
@@ -368,6 +380,19 @@ MAPPED = [
         for n in (999, 530_004)
     ),
     *(case(byte_counts, str(n), bytes_of(130, n), nibble_counts) for n in (4096, 4099)),
+    case(
+        counts_by_row,
+        "narrow",
+        lambda d: [d.integers(701, 190, low=0, high=15), d.integers(16, low=0, high=9)],
+        lambda keys, totals: totals + np.bincount(keys.ravel()),
+    ),
+    *(
+        case(looked_up, str(n), lambda d, n=n: [d.floats(9, n, dtype=bf16), d.integers(301, low=0, high=8)])
+        for n in (4, 12, 28)
+    ),
+    *(case(butterflies, f"rows of {4 * n}", floats((70, 4 * n), dtype=bf16)) for n in (3, 12)),
+    *(case(column_energies, f"transposed {n}", turned(floats((n, 65 * n + 1030)))) for n in (5, 48, 131)),
+    case(column_energies, "transposed and square", turned(floats((130, 6151)))),
     case(row_counts, "long", bytes_of(3, 180_000), lambda x: np.apply_along_axis(np.bincount, 1, x, None, 256)),
     *(case(smoothed, f"{m}x{n}", floats((m, n), (k,))) for m, n, k in ((23, 600, 5), (9, 603, 45), (2, 3, 7))),
     case(tripled, "ragged", floats((5, 1100))),

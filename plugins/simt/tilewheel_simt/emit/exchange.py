@@ -71,8 +71,9 @@ class Partial:
         is_product = isinstance(node.source, ir.Map) and node.source.op == "mul"
         factors = ir.inputs(node.source) if is_product else (node.source,)
         zeroed = [axis for axis in node.over if all(emitter.is_zero_past_end(factor, axis) for factor in factors)]
-        inside = emitter.inside([axis for axis in node.over if node.op != "sum" or axis not in zeroed])
-        source = emitter.tile(node.source, self.layout)
+        source, identity = emitter.tile(node.source, self.layout), ir.REDUCTIONS[node.op].identity(node.dtype)
+        ragged = [axis for axis in node.over if not emitter.holds_past_end(identity, node.source, self.layout, axis)]
+        inside = emitter.inside([axis for axis in ragged if node.op != "sum" or axis not in zeroed])
         with emitter.elements(node.source.axes, self.layout) as at:
             element, conditions = source.at(at), inside(at)
             if conditions and source.depth:

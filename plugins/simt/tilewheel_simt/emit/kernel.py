@@ -126,7 +126,7 @@ def assemble(
     return Kernel(
         entry,
         f"// Tiles: {tiles or 'none'}.{team}\n{head.text()}\n{body}\n}}",
-        tuple(dict.fromkeys([*schedule.case.conditions, *limits, *emitter.conditions])),
+        tuple(dict.fromkeys([*schedule.case.conditions, *schedule.case.guards, *limits, *emitter.conditions])),
         grid.block_count(emitter.facts, cluster),
         grid.host_count(emitter.facts, ordered),
         f"{schedule.machine.target} keeps a value along a whole axis in registers here, which needs {bounds}; "

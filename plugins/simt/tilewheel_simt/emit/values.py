@@ -100,6 +100,8 @@ class Values(Writer, abc.ABC):
         """For the stores by which checks report: the variable that gathers the condition until the end, and that."""
         self.accumulators: dict[Value, Tile] = {}
         """For dots and reductions that only add to a carry: what they add to."""
+        self.past_end: dict[tuple[str, Axis], float] = {}
+        """What some variables now hold past the end of a short tile."""
 
     @abc.abstractmethod
     def block(self, block: ir.Block) -> None: ...
@@ -268,10 +270,17 @@ class Values(Writer, abc.ABC):
             return False
         return axis in value.axes and fills_with_zero(value) and (axis, 0) not in self.facts.repeats(value)
 
+    def holds_past_end(self, number: ir.Number, value: Value, layout: Layout, axis: Axis) -> bool:
+        """For a value that has been computed in `layout`."""
+        if isinstance(value, Map) and is_rounding(value) and number == 0:
+            value = value.args[0]
+        tile = self.definitions[value].tiles.get(restricted(layout, value.axes))
+        return tile is not None and self.past_end.get((tile.name, axis)) == number
+
     def masked(self, value: Value, layout: Layout, axis: Axis) -> Tile:
         """`value`, with 0 past the end of the tile along `axis`."""
         tile, inside = self.tile(value, layout), self.inside([axis])
-        if axis in self.full or self.is_zero_past_end(value, axis):
+        if axis in self.full or self.is_zero_past_end(value, axis) or self.holds_past_end(0, value, layout, axis):
             return tile
 
         def hide(shown: Tile) -> Tile:

@@ -158,7 +158,7 @@ class Writer:
         count = 0
         while count < len(contiguous) and contiguous[count] in registers:
             count += 1
-        while 1 << count > self.dialect.widest_vector(dtype):
+        while 1 << count > self.schedule.widest_vector(dtype):
             count -= 1
         return tuple(contiguous[:count])
 

@@ -155,7 +155,12 @@ def cycles(counts: Counts, rates: Rates = RATES, share: float = 1) -> float:
     return sum(time**norm for time in parts.values()) ** (1 / norm)  # type: ignore[no-any-return]
 
 
-def score(counts: Counts, rates: Rates = RATES) -> float:
+def fills_twice(counts: Counts) -> bool:
+    """Whether its blocks are more than run at once, but only a few times."""
+    return 1 < counts.rounds / (times(counts)[1] * _MULTIPROCESSORS) <= 4
+
+
+def score(counts: Counts, rates: Rates = RATES, least_share: float = 0) -> float:
     """What a search makes small."""
-    many, few = cycles(counts, rates), cycles(counts, rates, rates.few) + rates.launch
+    many, few = cycles(counts, rates), cycles(counts, rates, max(rates.few, least_share)) + rates.launch
     return many * (few / many) ** rates.weight_of_few  # type: ignore[no-any-return]

@@ -20,6 +20,8 @@ from tilewheel_simt.variants.levels import MOST_RUNS
 
 _LINE, _SECTOR, _NEAR_BYTES = 128, 32, 1 << 17
 """In bytes. An operand of up to `_NEAR_BYTES` stays in the first cache."""
+_PARTLY_WRITTEN = 80
+"""Measured: a store to parts of a line's sectors holds up the second cache as long as so many bytes do."""
 _UNROLLED_INSTRUCTIONS, _MOST_UNROLLED = 256, 16
 _SAMPLES, _SEARCH_BITS = 24, 2
 
@@ -72,6 +74,12 @@ class Counter:
             self._add(nest, barriers=count * (self.schedule.threads > 1))
         return is_possible
 
+    @functools.cached_property
+    def _minds_parts(self) -> bool:
+        """Of sectors. Where a dense row is reduced, the shuffles of a wider team cost more than those."""
+        case = self.schedule.case
+        return case.has_ragged_rows and not (case.is_dense and self.workload.exchanges and not case.transposed)
+
     def _add_access(self, access: Access) -> tuple[float, float, float]:
         """Gives the bytes of its cells, those that a block's step fetches, and the length of a run."""
         schedule, node, along = self.schedule, access.node, self.lengths.strides[access]
@@ -97,13 +105,19 @@ class Counter:
         ragged = (axis for axis in access.axes if axis not in self.workload.unmasked)
         is_masked = any(schedule.capacities[axis] not in (1, axis.extent and axis.size) for axis in ragged)
         self._add(access.nest, masked=count * is_masked)
-        written = count * runs * max(run, _SECTOR) * schedule.threads * schedule.teams / ir.SUBGROUP_SIZE
-        # Each piece of a sector takes its own turn at a cell that many add to.
-        written *= 2 if node in self.workload.scatters and run < _SECTOR else 1
+        written, case = runs * max(run, _SECTOR), schedule.case
+        if node in self.workload.scatters:
+            # Each piece of a sector takes its own turn at a cell that many add to.
+            written *= 2 if run < _SECTOR else 1
+        elif self._minds_parts and run < 2 * _SECTOR:
+            lines, span = _runs(lanes, size * width, _LINE)
+            written = max(written, lines * (1 + span / _LINE) * _PARTLY_WRITTEN)
+        written *= count * schedule.threads * schedule.teams / ir.SUBGROUP_SIZE
         runs, run = _runs([*strides.values(), *teams], size, _SECTOR)
         # Later steps find the rest of a sector in the first cache.
         loops = [ir.level_variable(x) for x in access.nest[-1:] if isinstance(x, ir.Tiles | ir.Range)]
-        read = runs * (run if any(0 < along.get(source, 0) <= size for source in loops) else max(run, _SECTOR))
+        sectors = run + _SECTOR - size if node.memory in case.transposed and not case.is_aligned else max(run, _SECTOR)
+        read = runs * (run if any(0 < along.get(source, 0) <= size for source in loops) else sectors)
         parents = [level.parent for level in access.nest if isinstance(level, ir.Tiles)]
         cells = size * _reach(access, {x: self.lengths.of[x] for x in along if x not in parents})
         if math.inf in along.values() and not is_write:

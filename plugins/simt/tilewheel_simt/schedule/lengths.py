@@ -118,8 +118,9 @@ class Guesser:
             if case.single or (case.is_aligned and case.is_long(axis)):
                 continue
             if axis in unknown:
-                least = max(self._shortest(level, unknown), self._shortest_part(level, known, unknown))
-                doubts |= {} if is_long else {axis: (least, _LONGEST)}
+                if not is_long:
+                    least = max(self._shortest(level, unknown), self._shortest_part(level, known, unknown))
+                    doubts[axis] = least, _LONGEST
             elif ir.constant(level.stop) is None and not (level in grid.levels and grid.typical):
                 doubts[axis] = known[axis] / 4, known[axis] * 2
         return doubts

@@ -12,7 +12,7 @@ from tilewheel import ir
 
 from tilewheel_simt.layout.bits import log2
 from tilewheel_simt.machine import Blocking, Machine
-from tilewheel_simt.schedule.cost import Counts, cycles, score
+from tilewheel_simt.schedule.cost import Counts, cycles, fills_twice, score
 from tilewheel_simt.schedule.counting import Counter
 from tilewheel_simt.schedule.lengths import Guesser, Lengths
 from tilewheel_simt.schedule.sizing import Sizer
@@ -29,6 +29,8 @@ _MOST_ELEMENTS_BITS = 6
 """Of one tile in one thread, where there is a choice."""
 _LARGEST_BLOCK_RISK = 1.1
 """A held row that takes a few more registers than estimated leaves such a block alone, and memory idle as it sums."""
+_SECOND_ROUND_RISK = 1.05
+"""The parts of a split all end together, and memory idles until the next have started."""
 
 
 def choose_schedule(program: ir.Program, machine: Machine, case: Case, blocking: Blocking) -> Schedule:
@@ -98,10 +100,14 @@ class Search:
         if not (counter := Counter(self.workload, schedule, self.lengths)).is_possible:
             return math.inf
         # The extents of a thin product are taken to be a layer's.
-        judge = functools.partial(cycles, share=self._share) if self.sizer.case.single or self._share < 1 else score
-        holds_row = bool(self.sizer.case.limits) and not self.workload.has_loops
+        case, counts = self.sizer.case, counter.counts()
+        is_known = case.single or self._share < 1
+        time = cycles(counts, share=self._share) if is_known else score(counts, least_share=case.least_share)
+        holds_row = bool(case.limits) and not self.workload.has_loops
         risk = _LARGEST_BLOCK_RISK if holds_row and schedule.threads == ir.MAX_THREADS else 1
-        return risk * judge(counter.counts()) * 16.0 ** max(0, bits - _MOST_ELEMENTS_BITS)
+        if self.workload.program.grid.typical and schedule.threads > _BLOCK and fills_twice(counts):
+            risk *= _SECOND_ROUND_RISK
+        return risk * time * 16.0 ** max(0, bits - _MOST_ELEMENTS_BITS)
 
     def counter(self, point: Point, lengths: Lengths) -> Counter:
         return Counter(self.workload, self.schedule(point), lengths)
@@ -148,9 +154,9 @@ class Search:
         resident = 1 if schedule.teams > 1 else ir.MAX_THREADS // schedule.threads
         return replace(schedule, unrolled=counter.unrolled, resident=resident if waits else None)
 
-    def provided(self, *conditions: str) -> Search:
-        """The same, for a kernel that has more conditions."""
-        case = replace(self.sizer.case, conditions=(*self.sizer.case.conditions, *conditions))
+    def provided(self, *guards: str) -> Search:
+        """The same, for a kernel that takes fewer calls."""
+        case = replace(self.sizer.case, guards=(*self.sizer.case.guards, *guards))
         return Search(self.sizer.program, self.sizer.machine, case, share=self._share)
 
     def best(self) -> Schedule:

@@ -111,7 +111,7 @@ def searches(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Po
 def _by_class(program: ir.Program, machine: Machine) -> Iterator[tuple[Search, Point]]:
     vectors = Sizer(looped := streamed(program, Case(True)), machine, limited(Case(True), looped)).vectors
     is_small = len(list(ir.walk(program))) <= _MOST_NODES
-    for ladder in ladders(program, machine, has_vectors=max(vectors.values(), default=1) > 1):
+    for ladder in ladders(program, machine, max(vectors.values(), default=1)):
         kept, guarded = list[tuple[Search, Point]](), set[int]()
         for case in (each for each in ladder if is_small or not each.is_optional):
             search = search_for(program, machine, case)

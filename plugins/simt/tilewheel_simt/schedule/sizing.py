@@ -109,7 +109,7 @@ class Sizer:
                 continue
             is_loose = case.is_long(axis) and bool(dialect.address)
             is_vector = (case.is_aligned or is_loose) and not (isinstance(node, ir.Atomic) or axis.counts_parts)
-            width = dialect.widest_vector(node.memory.dtype) if is_vector else 1
+            width = facts.schedule.widest_vector(node.memory.dtype) if is_vector else 1
             vectors[axis] = max(width, vectors.get(axis, 1))
             # Neighbours that a thread holds and cannot move at once would spread each access over many lines.
             if node in main and isinstance(node, ir.Store) and node.memory.mode is ir.Mode.ACCUMULATE:

@@ -39,8 +39,7 @@ def for_small_calls(usual: Sequence[tuple[Search, Point]]) -> list[tuple[Search,
 
 
 def _class_conditions(search: Search) -> tuple[str, ...]:
-    """Without those by which an aligned kernel leaves short calls to others."""
-    return tuple(x for x in search.sizer.case.conditions * search.workload.has_loops if not x.endswith("== 0"))
+    return search.sizer.case.conditions * search.workload.has_loops
 
 
 def _host_loops(search: Search) -> list[ir.Tiles]:
@@ -71,7 +70,7 @@ def _with_more_threads(search: Search, counts: Counts) -> Iterator[tuple[Search,
     allowed = (cycles(counts, share=share) + RATES.launch) / worth - RATES.launch
     if allowed < _QUICKEST:
         return
-    case = replace(search.sizer.case, conditions=_class_conditions(search), lengths=_longest(search))
+    case = replace(search.sizer.case, conditions=_class_conditions(search), guards=(), lengths=_longest(search))
     small = Search(program, search.sizer.machine, replace(case, is_aligned=False, is_dense=True), share=share)
     own = small.counter(best := small.best_point(), small.lengths).counts()
     if cycles(own, share=share) > allowed:

@@ -87,6 +87,9 @@ class Schedule:
         """Those of the last axis first."""
         return sum(map(self._own_bits.__getitem__, reversed(axes)), ())
 
+    def widest_vector(self, dtype: ir.DType) -> int:
+        return min(self.machine.dialect.widest_vector(dtype), self.case.widest)
+
     @functools.cached_property
     def _own_bits(self) -> Mapping[Axis, tuple[Bit, ...]]:
         return {axis: tuple((axis, i) for i in range(log2(size))) for axis, size in self.capacities.items()}

@@ -174,7 +174,7 @@ class Workload:
         else:
             self.barriers[nest] += isinstance(node, ir.Load)
         is_flag = analysis.is_flag(self.program, node)
-        widest = self._schedule.machine.dialect.widest_vector(node.memory.dtype) if self._facts.has_vectors(node) else 1
+        widest = self._schedule.widest_vector(node.memory.dtype) if self._facts.has_vectors(node) else 1
         for frame in dict.fromkeys(frames):
             self.accesses += [Access(node, nest, frame, self._steps(node), axes, axis, widest)] * (not is_flag)
             for value in ir.inputs(node):

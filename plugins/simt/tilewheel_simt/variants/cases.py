@@ -32,6 +32,8 @@ class Case:
     single: Axis | None = None
     """A tile axis that has so few elements that one tile takes all, and no dot is a matrix product."""
     conditions: tuple[str, ...] = ()
+    guards: tuple[str, ...] = ()
+    """More conditions, which do not set its class apart, but leave some calls of it to later kernels."""
     long_axis: Axis | None = None
     """A streamed whole axis that is long. Accesses along it may ask for a stride of 1."""
     dense_axis: Axis | None = None
@@ -40,6 +42,8 @@ class Case:
     """Whether any access may ask for a stride of 1."""
     lengths: Mapping[Axis, int] = field(default_factory=dict)
     """How long some axes typically are, for the cost model."""
+    least_share: float = 0
+    """Of the typical number of instances, that its conditions let a call have."""
     parts: int = 96
     """How many a split typically has."""
     tiles: int = 0
@@ -56,6 +60,13 @@ class Case:
     """Whether a loop that carries a streamed axis runs again for each tile of it."""
     combined: tuple[ir.Memory, ...] = ()
     """Operands whose adds a block sums in a table, over several instances."""
+    widest: int = _VECTOR_BYTES
+    """The most elements of a vector."""
+
+    @property
+    def has_ragged_rows(self) -> bool:
+        """Whether its calls are likely to have rows that start anywhere in a sector."""
+        return not self.is_aligned or self.widest < _VECTOR_BYTES
 
     def dimension(self, memory: ir.Memory) -> int:
         """The one along which `memory` is taken to be contiguous."""

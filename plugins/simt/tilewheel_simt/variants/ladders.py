@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilewheel import ir, passes
@@ -17,6 +17,7 @@ from tilewheel_simt.variants.transposed import transposed_ladders
 _SHORT_ALIGNED_ROWS, _SHORT_ROWS = (8, 16, 32, 64, 128, 512), (4, 16, 32, 64, 512, 2048)
 _SHORT_TILINGS = 4, 16, 32, 256, 2048
 _SHORT_LOOP = 64
+_NARROW_VECTOR, _NARROW_ROWS = 4, (4, 16, 32)
 _FEW_PARTS, _MANY_PARTS, _MOST_PARTS, _FEW_RESULTS, _FEW_ACROSS = 8, 129, 1024, 2048, 8
 _LONGEST_ACROSS = 256
 """A whole axis that is not contiguous, and longer than this, would crowd the contiguous one out of a tile."""
@@ -25,11 +26,13 @@ _SIDE, _LONG_ROW, _VERY_LONG_ROW = 512, 4096, 32768
 Ladder = list[Case]
 
 
-def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> Iterator[Ladder]:
-    """The aligned one, if `has_vectors`, the dense one, one for transposed inputs and the general one.
+def ladders(program: ir.Program, machine: Machine, widest: int) -> Iterator[Ladder]:
+    """The aligned ones, if the `widest` vector has several elements, the dense one, one for transposed inputs and the
+    general one.
 
     Each starts with its longest class.
     """
+    has_vectors = widest > 1
     yield from _by_parts(program)
     unbounded = passes.unbounded_axes(program)
     looped, held = passes.stream_axes(program, unbounded)
@@ -41,6 +44,8 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
     is_row = row is not None and (row in held or bool(uses[row] and passes.lift_loop(looped) is looped))
     is_summed = any(x.memory.mode.adds and row in ir.union_axes(x.indices) for x in ir.nodes_of(program, ir.Store))
     for base in [Case(True, limits)] * has_vectors + [Case(False, limits, is_dense=True)]:
+        if base.is_dense and widest > _NARROW_VECTOR:
+            yield _with_narrow_vectors(program, limits, row, uses)
         if row is None:
             yield _by_tiling(program, base, uses)
             continue
@@ -79,6 +84,19 @@ def ladders(program: ir.Program, machine: Machine, has_vectors: bool = True) -> 
             else []
         ),
     ]
+
+
+def _with_narrow_vectors(
+    program: ir.Program, limits: Mapping[Axis, int], row: Axis | None, uses: Counter[Axis | None]
+) -> Ladder:
+    """For short rows of narrow cells, such as 12 halves. Without vectors, each store would fill a part of a sector."""
+    base, longest = Case(True, limits, widest=_NARROW_VECTOR), max(_NARROW_ROWS)
+    if row:
+        rungs = _by_row(base, row, longest, (), _NARROW_ROWS) * bool(uses[row])
+    else:
+        shorter = _by_tiling(program, base, uses)[1:]
+        rungs = [rung for rung in shorter if any(uses[axis] and n <= longest for axis, n in rung.lengths.items())]
+    return [replace(rung, is_optional=bool(place)) for place, rung in enumerate(rungs)]
 
 
 def _by_parts(program: ir.Program) -> Iterator[Ladder]:

@@ -13,7 +13,8 @@ from tilewheel_simt.variants.cases import AccessNode, Case, is_open, main_access
 from tilewheel_simt.variants.host import host_expressions, instance_count
 
 _MANY_ROWS, _SPLIT_ROWS, _SPLIT_TILES, _FEW_ROWS, _LEAST_SIDE = 1024, 256, 32, 8, 16
-_SHORT_ROW, _SIDE, _LONG_ROW, _VERY_LONG_ROW = 96, 768, 4096, 32768
+_SHORT_ROW, _SIDE, _LONG_ROW, _CELLS = 96, 768, 4096, 1 << 26
+_SHORT_LOOPS, _ROWS_A_STEP = (128, 16), 64
 _HELD_ROWS = 1024, 256, 128, 64, 32, 16
 """A tile that held a longer row would reach too few cells down each column."""
 _HELD_BESIDE_A_LOOP = 64
@@ -49,9 +50,18 @@ def _boxes(program: ir.Program, limits: Mapping[Axis, int]) -> Iterator[list[Cas
     is_reread &= reduces and not is_split
     ladder = [case] * (not is_reread and across not in limits)
     if ladder and reduces and not lengths and not limits and extent in host and ir.constant(extent) is None:
-        # Where the rows are long they are few, and each needs many threads.
-        long = {level.axis: 2 * _MANY_ROWS, across: _VERY_LONG_ROW}
-        yield _with_vectors(replace(case, conditions=(are_many, f"{_MANY_ROWS} <= {host[extent]}"), lengths=long))
+
+        def of_length(length: int, *conditions: str) -> Case:
+            typical = {level.axis: _CELLS // length, across: length}
+            share = _MANY_ROWS * length / _CELLS
+            return replace(case, conditions=(are_many, *conditions), lengths=typical, least_share=share)
+
+        # Rows that are few for their length each need many threads.
+        are_few = f"{rows} <= {_ROWS_A_STEP} * steps(0, {host[extent]}, 1)"
+        yield _with_vectors(of_length(8 * _LONG_ROW, are_few, f"{rows} <= {6 * _MANY_ROWS}"))
+        yield _with_vectors(of_length(_LONG_ROW, are_few))
+        shorter = (of_length(n * 3 // 8, f"{host[extent]} <= {n}") for n in _SHORT_LOOPS)
+        ladder = [of_length(_SIDE // 2), *(replace(each, is_optional=True) for each in shorter)]
     if ladder and reduces and lengths:
         ladder = _with_vectors(case)
         if len(first.indices) > 2 and not limits and extent in host:
