@@ -14,7 +14,8 @@
 #define CELLS_WORTH_TRANSPOSING (1 << 18)
 #define CELLS_A_THREAD_WORTH_TRANSPOSING 64
 #define BLOCKS_WORTH_GROWING 64  // for each multiprocessor
-#define CYCLES_WORTH_PADDING 2500
+#define BYTES_WORTH_PADDING (8 << 10)
+#define THIN_BYTES_WORTH_PADDING (1 << 20)
 #define HELPER_BITS 9
 #define HELPER_THREADS (1 << HELPER_BITS)  // as in tw_sum_parts_T and tw_transpose
 #define MAX_HELPER_ROWS 16
@@ -451,9 +452,10 @@ static bool is_to_copy(const session* s, int operand, copying which, double thre
 }
 
 // A kernel that has no cost is a thin product's, which is bound by reading its large side. Only a small one is copied.
-static bool is_worth_padding(const session* s, const tw_cuda_kernel* kernel, tw_cuda_work work, int64_t copied) {
-  if (kernel->resident || kernel->takes_any_strides) return cycles(s, kernel, work) > CYCLES_WORTH_PADDING;
-  return operand_bytes(s) > 4.0 * copied && operand_bytes(s) / MEMORY_BYTES_A_CYCLE > CYCLES_WORTH_PADDING / 4;
+static bool is_worth_padding(const session* s, const tw_cuda_kernel* kernel, int64_t copied) {
+  if (kernel->takes_any_strides) return false;
+  const double bytes = operand_bytes(s);
+  return kernel->resident ? bytes > BYTES_WORTH_PADDING : bytes > 4.0 * copied && bytes > THIN_BYTES_WORTH_PADDING;
 }
 
 // Runs a faster kernel than `usual` on copies of some inputs, if that is possible and pays.
@@ -476,7 +478,7 @@ static bool run_on_copies(session s, const tw_cuda_kernel* usual, tw_cuda_work w
   // One that the copies would not suit is made for the inputs as they lie.
   if (!usual->takes_any_strides && !usual->fits(&call, &work)) return false;
   const tw_cuda_kernel* kernel = choose(&s, &work);
-  const bool pays = kernel && (which == IF_TRANSPOSED || is_worth_padding(&s, kernel, work, total));
+  const bool pays = kernel && (which == IF_TRANSPOSED || is_worth_padding(&s, kernel, total));
   void *workspace, *pool = pays ? tw_cuda_pool(s.gpu, MAX_PADDED_BYTES) : NULL;
   bool is_pooled;
   if (!pool || borrow(&s, pool, total, &workspace, &is_pooled)) return false;

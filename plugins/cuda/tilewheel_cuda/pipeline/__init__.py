@@ -71,10 +71,12 @@ def pipelined_launches(program: ir.Program, machine: Machine, chip: Chip, settin
                 made.add(key)
                 launches.append(launch)
             is_plain = not (cluster or design.ping_pong or case.transposed)
-            if launch and launch.has_vectors and is_plain and repr(case) not in loose:
+            # Large tiles alone would leave a small result to a few multiprocessors.
+            kind = repr(case), tiling.rows <= 64
+            if launch and launch.has_vectors and is_plain and kind not in loose:
                 name = f"{program.symbol}_pipeline{len(launches)}"
                 launches += filter(None, [_deepest(chosen, replace(design, is_loose=True), settings.stages, name)])
-                loose.add(repr(case))
+                loose.add(kind)
             if launch or design.ping_pong:
                 break
     return launches
