@@ -63,6 +63,19 @@ def test_a_few_hundred_costly_rows_get_a_block_each(monkeypatch):
     assert taken(program, kernels, 384, 512).schedule.threads >= 128
 
 
+@pytest.mark.parametrize(("length", "widest"), [(16, 16), (12, 4), (28, 4), (13, 1)])
+def test_a_short_row_moves_in_the_widest_vectors_that_divide_it(length, widest):
+    program, kernels = planned("looked_up")
+    extents = ({"N": length}.get(dim.name, 1 << 20) for dim in program.dims)
+    assert max(taken(program, kernels, *extents).schedule.vectors.values()) == widest
+
+
+def test_narrow_rows_of_a_histogram_share_a_tile_however_they_are_spelt():
+    program, kernels = planned("counts_by_row")
+    sizes = {axis.name: size for axis, size in taken(program, kernels, 4096, 192, 16).schedule.sizes.items()}
+    assert sizes["m"] > 1 and sizes["n"] <= 256
+
+
 def test_pixels_in_planes_are_written_as_whole_rows():
     assert any(each.schedule.case.transposed and each.schedule.case.packed for each in planned("stretched")[1])
 
@@ -112,6 +125,8 @@ def test_a_short_loop_takes_the_kernel_for_small_calls_only_if_they_are_smaller_
     [
         ("byte_counts", (64, 4096), 1),
         ("byte_counts", (8, 4096), 0),
+        ("counts_by_row", (512, 256, 256), 1),
+        ("counts_by_row", (512, 256, 512), 0),
         ("weighted_counts", (1 << 18, 16), 0),
         ("weighted_counts", (1 << 19, 4096), 1),
     ],
@@ -141,3 +156,12 @@ def test_no_pipeline_that_loads_a_side_by_cells_competes_with_those_that_copy_it
     program, chip, settings = prepare(trace(windowed), TARGET).programs[-1], TARGET.chips[0], read_settings({})
     launches = pipelined_launches(program, machine(TARGET, chip, settings), chip, settings)
     assert launches and all({0, 1} <= {each.operand for each in launch.maps} for launch in launches)
+
+
+@pytest.mark.parametrize(("name", "has_turns"), [("ragged_attention", True), ("recentred_attention", False)])
+def test_warpgroups_take_turns_only_in_a_loop_in_which_they_never_meet(name, has_turns):
+    each = runpy.run_path(str(Path(__file__).with_name("test_gpu_kernels.py")))[name]
+    program, chip, settings = prepare(trace(each), TARGET).programs[-1], TARGET.chips[0], read_settings({})
+    sources = [x.kernel.source for x in pipelined_launches(program, machine(TARGET, chip, settings), chip, settings)]
+    assert any("tw_wgmma_await<1>" in source and "tw_meet(1, 256)" in source for source in sources)
+    assert any("tw_pass(" in source for source in sources) == has_turns

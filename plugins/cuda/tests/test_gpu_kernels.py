@@ -54,6 +54,19 @@ def ragged_attention(q: bf16[B, S, W], k: bf16[B, S, W], v: bf16[B, S, W], bound
 
 
 @kernel
+def recentred_attention(q: bf16[S, 128], k: bf16[S, 128], v: bf16[S, 128], out: Out[f32[S, 128]]):
+    """Its warpgroups meet in each step, to sum down the columns."""
+    for m in grid(tiles(S, size=128)):
+        peak, acc = full(f32.min, m), zeros(m, 128)
+        for n in tiles(S):
+            scores = q[m, :] @ k[n, :] * 0.1
+            scores -= scores.sum(m) / 128
+            higher = maximum(peak, scores.max(n))
+            peak, acc = higher, acc * exp(peak - higher) + exp(scores - higher).to(bf16) @ v[n, :]
+        out[m, :] = acc.to(bf16)
+
+
+@kernel
 def key_gradients(
     q: bf16[S, D], k: bf16[S, D], v: bf16[S, D], dout: bf16[S, D], dk: Out[f32[S, D]], dv: Out[f32[S, D]],
     dq: Accumulate[f32[S, D]],
@@ -293,6 +306,7 @@ OWN_PATHS = [
     ),
     case(gathered_flags, "wide", flag_rows),
     case("causal_attention", "loud", loud_scores),
+    case(recentred_attention, "ragged", floats(bf16, *[(300, 128)] * 3)),
     case("matmul", "f32", floats(f32, (1300, 264), (264, 1500)), np.matmul),
     *(case("matmul", f"f32_{side}_transposed", turned(f32, 296, 200, 264, side)) for side in "ab"),
     *(case("matmul", f"{m}_rows_transposed", turned(bf16, m, 1000, 1304, "b")) for m in (1, 13)),

@@ -24,7 +24,7 @@ from tilewheel_cuda.pipeline.boxes import is_clipped
 from tilewheel_cuda.pipeline.design import Design
 from tilewheel_cuda.pipeline.epilogue import find_epilogue
 from tilewheel_cuda.pipeline.rings import Copy, Ring, Way, find_rings
-from tilewheel_cuda.pipeline.softmax import shifted_exp
+from tilewheel_cuda.pipeline.softmax import hide_past_end, shifted_exp
 from tilewheel_cuda.pipeline.splitting import SplitWgmma
 from tilewheel_cuda.pipeline.stores import LEADER, find_bulk_store, meet_warpgroup
 from tilewheel_cuda.pipeline.unpacking import read_in_place, read_words
@@ -79,9 +79,14 @@ class Consumer(Emitter):
     def turns(self) -> list[str]:
         return list(dict.fromkeys(ring.turn for ring in self.rings))
 
+    @property
+    def meeting(self) -> str:
+        """The statement at which all of an instance's threads wait for each other."""
+        return f"tw_meet(1, {self.schedule.threads});"
+
     def barrier(self) -> None:
         self.stages_tiles = True
-        self.line(f"tw_meet(1, {self.schedule.threads});")
+        self.line(self.meeting)
 
     def publish(self) -> None:
         self.line("tw_async_fence();")
@@ -143,6 +148,8 @@ class Consumer(Emitter):
         self.line(f"tw_release<{1 + ring.is_multicast}>({ring.empty(lag)});")
 
     def statement(self, node: ir.Node) -> None:
+        if isinstance(node, ir.Reduce) and self.loops:
+            hide_past_end(self, node)
         if not (isinstance(node, ir.Store) and node in self.bulk_stores):
             super().statement(node)
         elif node not in self.joined:

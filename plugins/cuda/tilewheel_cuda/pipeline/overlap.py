@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from tilewheel import analysis, ir
 from tilewheel_simt import (
     Carries,
+    Code,
     Product,
     Schedule,
     Tile,
@@ -34,6 +35,8 @@ from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Sides, Wgmma, own_rows
 
 _MOST_READ_AHEAD = 16
 """Registers. Twice as many spill."""
+_DEPTH_WORTH_TURNS = 128
+"""Of a loop's leading dot. With less, the arithmetic is most of a step, and a long loop loses by waiting."""
 
 
 @dataclass(eq=False)
@@ -62,6 +65,9 @@ class _Delayed:
     words: str
     carried: Tile
     is_pending: bool = False
+    turn_starts: list[Code] = field(default_factory=list)
+    """Just before each copy of the leading dot."""
+    turn_ends: list[Code] = field(default_factory=list)
 
 
 class OverlappingConsumer(Consumer):
@@ -185,6 +191,9 @@ class OverlappingConsumer(Consumer):
         dot, continued = product.dot, self._continued(product.dot)
         given = self.accumulators.get(dot) or (continued and continued.accumulator)
         flight = _Flight(dot, given or self._begin(unit, product), unit.sides(self, product))
+        if (delayed := self.delayed) and dot is delayed.delay.lead:
+            delayed.turn_starts.append(self.code.place())
+            flight.landing.append(lambda: delayed.turn_ends.append(self.code.place()))
         unit.start(self, product, flight.accumulator, flight.sides)
         self.flights.append(flight)
         if dot not in self.accumulators:
@@ -285,7 +294,8 @@ class OverlappingConsumer(Consumer):
             self.block(loop.body)
             carries.update([carry for carry in carries.plain if carry is not delay.carry])
 
-        with repeated(self, loop.body), self.when([f"{step_count(self, level)} > 0"]):
+        code = self.code.place()
+        with self.into(code), repeated(self, loop.body), self.when([f"{step_count(self, level)} > 0"]):
             with self.braces():
                 enter(self, level, "0")
                 for _ in versions(self, loop):
@@ -296,8 +306,21 @@ class OverlappingConsumer(Consumer):
                     step()
             self._start_delayed(delayed)
             self._land(len(self.flights))
+        # A warpgroup that waited for the other during its turn would wait for ever.
+        if self.meeting not in code.text():
+            self._take_turns(delayed)
         self.delayed = None
         carries.leave()
+
+    def _take_turns(self, delayed: _Delayed) -> None:
+        """Warpgroups that start together also do their arithmetic together, while the tensor cores idle."""
+        depth = 1 << len(self.schedule.products[delayed.delay.lead].depth)
+        if self.schedule.threads == 2 * WARPGROUP and depth >= _DEPTH_WORTH_TURNS:
+            for start, end in zip(delayed.turn_starts, delayed.turn_ends, strict=True):
+                with self.into(start):
+                    self.await_turn()
+                with self.into(end):
+                    self.pass_turn()
 
     def _prepare_delayed(self, unit: Wgmma, product: Product, delayed: _Delayed) -> None:
         dot, layout = product.dot, product.layout

@@ -16,6 +16,7 @@ from tilewheel_simt import Layout, Tile, Values
 _LOG2_E = math.log2(math.e)
 _LARGEST_FOLDED_POWER = 48
 _LARGEST_FACTOR = 2.0**40
+_MANY_REGISTER_BITS = 3
 
 
 def _factor(value: Value) -> float | None:
@@ -77,6 +78,33 @@ def _unscaled(node: Value, made: ir.Builder) -> tuple[Value, float]:
     return node, 1
 
 
+def hide_past_end(emitter: Values, node: Reduce) -> None:
+    """Before a maximum of scores, sets those past a short tile's end to -inf. A full tile then pays only a branch."""
+    scores, layout = node.source, emitter.placement.layout(node.source)
+    is_own = isinstance(scores, Map | ir.Dot) and emitter.region[scores] == emitter.region[node]
+    if not (node.op == "max" and scores.dtype is ir.f32 and is_own and node.over[0] not in emitter.full):
+        return
+    axis, tile = node.over[0], emitter.tile(scores, layout)
+    if tile.name and len(emitter.registers([axis], layout)) >= _MANY_REGISTER_BITS:
+        with emitter.when([f"{emitter.span(axis)[1]} < {emitter.schedule.capacities[axis]}"]):
+            _hide(emitter, tile, scores.axes, layout, axis)
+        emitter.past_end[tile.name, axis] = -math.inf
+
+
+def _hide(emitter: Values, tile: Tile, axes: Sequence[ir.Axis], layout: Layout, axis: ir.Axis) -> None:
+    inside, hidden = emitter.inside([axis]), emitter.dialect.literal(-math.inf, ir.f32)
+    with emitter.elements(axes, layout) as at:
+        emitter.assign(tile.at(at), f"{' && '.join(inside(at))} ? {tile.at(at)} : {hidden}")
+
+
+def _hidden_axes(emitter: Values, scores: Value, user: Value, layout: Layout) -> list[ir.Axis]:
+    """Those along which a maximum has hidden the scores by the time of a later user."""
+    blocks = [block for region in emitter.region[user] for block in ir.blocks(region) if user in block]
+    maxima = (x for block in blocks for x in block[: block.index(user)] if isinstance(x, Reduce) and x.op == "max")
+    axes = (x.over[0] for x in maxima if x.source is scores)
+    return [axis for axis in axes if emitter.holds_past_end(-math.inf, scores, layout, axis)]
+
+
 def shifted_exp(emitter: Values, value: Value, layout: Layout) -> Tile | None:
     """`exp((x * factor - shift) * constant)`, for a shift with fewer axes, as a multiply-add and a power of two."""
     form = next(analysis.exponentials(value, lambda _: False), None)
@@ -94,6 +122,9 @@ def shifted_exp(emitter: Values, value: Value, layout: Layout) -> Tile | None:
 
     axes, peak = value.axes, emitter.tile(shift, layout)
     power = emitter.copy(value.name or "power", emitter.tile(source, layout), axes, layout)
+    # Hidden scores give weights of 0, which need no masks.
+    hidden = _hidden_axes(emitter, source, value, layout) * (factor * rate > _LARGEST_FACTOR**-2)
+    emitter.past_end |= {(power.name, axis): 0 for axis in hidden}
     gain = emitter.copy("gain", emitter.constant(factor * rate, ir.f32), (), layout)
     bias = emitter.copy("bias", Tile(ir.f32, lambda at: f"({peak.at(at)} * {number(-rate)})"), shift.axes, layout)
     is_small = emitter.copy("is_small", emitter.constant(True, ir.boolean), (), layout).name
@@ -103,6 +134,8 @@ def shifted_exp(emitter: Values, value: Value, layout: Layout) -> Tile | None:
     with emitter.when([f"!{is_small}"]):
         with emitter.elements(axes, layout) as at:
             emitter.assign(power.at(at), f"__fmul_rn({power.at(at)}, {number(factor)}) - {peak.at(at)}")
+        for axis in hidden:
+            _hide(emitter, power, axes, layout, axis)
         emitter.assign(gain.name, number(rate))
         emitter.fill(bias, emitter.constant(0, ir.f32), shift.axes, layout)
     with emitter.elements(axes, layout) as at:
