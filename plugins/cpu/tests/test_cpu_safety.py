@@ -194,10 +194,12 @@ def test_calls_leak_nothing(calls):
         gc.collect()
         return [sys.getrefcount(each) for each in (x, out, large, exporter)], sys.getallocatedblocks(), heap_bytes()
 
-    (references, blocks, heap), (later_references, later_blocks, later_heap) = work(5000), work(calls)
-    assert later_references == references
+    references, *sizes = zip(work(5000), work(calls // 2), work(calls // 2), strict=True)
+    assert references[0] == references[1] == references[2]
+    # A leak shows in both halves, unlike an allocation of the test runner's own thread.
+    blocks, heap = np.diff(sizes).min(axis=1)
     # The rarest kind of call is one in 50, so a leak of one block in each would be far over these.
-    assert later_blocks - blocks < 200 and later_heap - heap < 8000
+    assert blocks < 100 and heap < 4000
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
