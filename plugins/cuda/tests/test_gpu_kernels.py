@@ -54,7 +54,7 @@ def ragged_attention(q: bf16[B, S, W], k: bf16[B, S, W], v: bf16[B, S, W], bound
 
 
 @kernel
-def recentred_attention(q: bf16[S, 128], k: bf16[S, 128], v: bf16[S, 128], out: Out[f32[S, 128]]):
+def recentred_attention(q: bf16[S, 128], k: bf16[S, 128], v: bf16[S, 128], out: Out[bf16[S, 128]]):
     """Its warpgroups meet in each step, to sum down the columns."""
     for m in grid(tiles(S, size=128)):
         peak, acc = full(f32.min, m), zeros(m, 128)
@@ -63,7 +63,7 @@ def recentred_attention(q: bf16[S, 128], k: bf16[S, 128], v: bf16[S, 128], out: 
             scores -= scores.sum(m) / 128
             higher = maximum(peak, scores.max(n))
             peak, acc = higher, acc * exp(peak - higher) + exp(scores - higher).to(bf16) @ v[n, :]
-        out[m, :] = acc.to(bf16)
+        out[m, :] = acc
 
 
 @kernel

@@ -180,11 +180,12 @@ def _deepest(chosen: Schedule, design: Design, stages: int | None, name: str) ->
     design, least = _economised(trial, least, available)
     if least > available:
         return None
-    # A warpgroup or two that convert what they load leave their multiprocessor half idle.
+    # A warpgroup or two that take what they load through registers leave their multiprocessor half idle.
     is_light = chosen.threads == WARPGROUP and not design.ping_pong and _registers(chosen) <= 64
     is_light |= is_sliced(chosen) and _registers(chosen) <= 32
-    converts = any(ring.is_read and Way.CELLS not in ring.ways for ring in rings)
-    if is_light and converts and least + inner <= available // 2 - _RESERVED_BYTES:
+    reads = any(ring.is_read and Way.CELLS not in ring.ways for ring in rings)
+    reads |= all(isinstance(product.unit, Dmma) for product in chosen.products.values())
+    if is_light and reads and least + inner <= available // 2 - _RESERVED_BYTES:
         design, available = replace(design, resident=2), available // 2 - _RESERVED_BYTES
     room = available - least - 16 * _MOST_STAGES * len(rings) - 1024 * bool(trial.side_rooms or trial.arena.scratch)
     more = max(0, min((stages or _MOST_STAGES) - 2, room // inner))

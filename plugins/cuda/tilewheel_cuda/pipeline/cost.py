@@ -10,7 +10,7 @@ from tilewheel_simt import Product, unpacks
 from tilewheel_cuda.launches import Cost
 from tilewheel_cuda.pipeline.consumer import Consumer
 from tilewheel_cuda.pipeline.splitting import TERMS, SplitWgmma
-from tilewheel_cuda.pipeline.wgmma import Wgmma
+from tilewheel_cuda.pipeline.wgmma import WARPGROUP, Wgmma
 
 # What a multiprocessor does in a cycle, with 16-bit sides. The fetched bytes are for when all the others fetch too.
 _WGMMA_PRODUCTS, _MMA_PRODUCTS, _FETCHED_BYTES, _SHARED_BYTES, _INSTRUCTIONS = 2048, 1024, 50, 96, 128
@@ -45,7 +45,9 @@ def _multiplying(consumer: Consumer, product: Product) -> int:
     count = 1 << len(product.rows + product.columns + product.depth)
     a, b = (1 << len(free + product.depth) for free in (product.rows, product.columns))
     if product.a.dtype is ir.f64:
-        return count // _F64_PRODUCTS
+        # With one warp to a scheduler, nothing hides the reads of its fragments.
+        is_lone = consumer.schedule.threads == WARPGROUP
+        return count * 5 // 4 // _F64_PRODUCTS + 2 * _STEP_CYCLES if is_lone else count // _F64_PRODUCTS
     if isinstance(product.unit, SplitWgmma):
         return len(TERMS) * count // _WGMMA_PRODUCTS + (a + b) * _SPLITTING // _INSTRUCTIONS + 2 * _STEP_CYCLES
     count = count * product.a.dtype.bytes // 2
