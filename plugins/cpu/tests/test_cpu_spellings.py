@@ -104,6 +104,24 @@ def test_cells_that_one_vector_holds_are_picked_from_it(target, between_guard_pa
 
 
 @kernel
+def enlarged_pixels(x: f32[M, N, 3], times: i32, out: Out[f32[M, K, 3]]):
+    for m, k, c in grid(range(M), tiles(K), range(3)):
+        out[m, k, c] = tw.padded(x, 7)[m, (k - 3) * 2 // times, c] + c
+
+
+def test_a_channel_that_two_vectors_hold_is_picked_from_them(target, between_guard_pages):
+    compiled = tw.compile(enlarged_pixels, target)
+    for length, times, pitch in itertools.product((1, 7, 16, 17, 41), (1, 2, 3, 5, -3), (1, 3, 4, 5)):
+        shape = (2, 3, length) if pitch == 1 else (2, length, pitch)
+        x = between_guard_pages(whole_numbers(*shape, high=99), True)
+        x = x.swapaxes(1, 2) if pitch == 1 else x[..., -3:]
+        got, expected = np.empty((2, 2, 130, 3), "f")
+        compiled(x, times, got)
+        tw.interpret(enlarged_pixels)(x, times, expected)
+        np.testing.assert_array_equal(got, expected)
+
+
+@kernel
 def add_rows(x: f32[M, N], source: i64[K], place: i32[K], out: Accumulate[f32[R, N]], counts: Accumulate[i32[R]]):
     for k in grid(range(K)):
         out[place[k], :] += x[source[k], :]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from tilewheel import analysis, ir
+from collections.abc import Iterator
+
+from tilewheel import analysis, ir, passes
 from tilewheel.ir import Axis, Value, bare
 
 from tilewheel_cpu.analysis.accesses import direct_form, is_piecewise_straight, walks_a_line
@@ -103,21 +105,31 @@ class Vectors:
             return None
         return f"are_neighbours({indices[last]}, {inside}, {self.code.stride(access.memory, last)})"
 
-    def _are_in_a_window(self, load: ir.Load, inside: str, indices: dict[int, str]) -> str | None:
-        """The test for cells that one vector holds. Only a computed index is at all likely to pass it."""
-        code, last = self.code, len(load.indices) - 1
-        if [*indices] != [last] or load.dtype.bits != 32 or load.indices[last] in code.loaded:
-            return None
-        row = f"{code.scalar(load.memory.extents[last])}, {code.stride(load.memory, last)}"
-        return f"are_in_a_window({indices[last]}, {inside}, {row})"
-
-    def _listed(self, load: ir.Load, inside: str, indices: dict[int, str]) -> tuple[str, str] | None:
-        """The test for reading each lane's index from memory, which is quicker than from a vector, and its place."""
-        index = analysis.without_exact_casts(load.indices[max(indices)]) if len(indices) == 1 else None
-        if index not in self.places or not index.dtype.is_integer:
-            return None
-        self.needs_lanes, stride = True, self.code.stride(load.memory, max(indices))
-        return f"lanes == W && {stride} == 1 && lane_bits({inside}) == ALL_LANES", self.places[index]
+    def _shortcuts(self, load: ir.Load, start: str, inside: str, indices: dict[int, str]) -> Iterator[tuple[str, str]]:
+        """Tests for what is quicker than a gather, each with the cells."""
+        if len(indices) != 1:
+            return
+        code, ((place, index),), (*others, channels) = self.code, indices.items(), load.memory.extents
+        c_type, stride = memory_type(load.dtype), code.stride(load.memory, place)
+        # Only a computed index is at all likely to stay within a vector or two.
+        is_near = load.dtype.bits == 32 and load.indices[place] not in code.loaded
+        row = f"{index}, {inside}, {code.scalar(load.memory.extents[place])}, {stride}"
+        if is_run := self._are_neighbours(load, inside, indices):
+            yield f"LIKELY({is_run})", f"load_{c_type}({start} + {index}[0], W)"
+        elif is_near and place == len(others):
+            yield f"are_in_a_window({row})", f"pick_from_window({start}, {index})"
+        else:
+            listed = analysis.without_exact_casts(load.indices[place])
+            is_channel = is_near and place == len(others) - 1 and ir.constant(channels) in passes.CHANNELS
+            if is_channel:
+                yield f"are_in_two_windows({row})", f"pick_from_two_windows({start}, {index}, {stride})"
+            if listed in self.places and listed.dtype.is_integer:
+                # Each lane's index comes quicker from memory than from a vector.
+                self.needs_lanes, test = (
+                    True,
+                    f"LIKELY(lanes == W && {stride} == 1 && lane_bits({inside}) == ALL_LANES)",
+                )
+                yield test, f"GATHER_LISTED({c_type}, {load.dtype.bytes * 8}, {start}, {self.places[listed]})"
 
     def _gather(self, load: ir.Load) -> str:
         c_type, (start, tests, indices) = self.code.defined("GATHERS", load.dtype), self._locate(load)
@@ -139,15 +151,9 @@ class Vectors:
         ]
         self._fetch_next_row(load, start, indices)
         self.body.append(f"v{c_type} {name};")
-        if is_run := self._are_neighbours(load, inside, indices):
-            self.body.append(f"if (LIKELY({is_run})) {name} = load_{c_type}({start} + {indices[max(indices)]}[0], W);")
-        elif is_run := self._are_in_a_window(load, inside, indices):
-            self.body.append(f"if ({is_run}) {name} = (v{c_type})pick_from_window({start}, {indices[max(indices)]});")
-        elif listed := self._listed(load, inside, indices):
-            is_run, place = listed
-            cells = f"GATHER_LISTED({c_type}, {load.dtype.bytes * 8}, {start}, {place})"
-            self.body.append(f"if (LIKELY({is_run})) {name} = {cells};")
-        self.body += ["else {", *(f"  {line}" for line in lines), "}"] if is_run else lines
+        shortcuts = list(self._shortcuts(load, start, inside, indices))
+        self.body += [f"if ({test}) {name} = (v{c_type}){cells}; else" for test, cells in shortcuts]
+        self.body += ["{", *(f"  {line}" for line in lines), "}"] if shortcuts else lines
         return name
 
     def _fetch_next_row(self, load: ir.Load, start: str, indices: dict[int, str]) -> None:

@@ -31,6 +31,19 @@ INLINE vi32 pick_from_window(const void* start, vi32 index) {
   return cells;
 }
 
+// The same for two vectors of cells that lie a few apart, as one channel of such an image does.
+INLINE bool are_in_two_windows(vi32 index, vi32 inside, i64 extent, i64 stride) {
+  const bool fits = REGISTER_BYTES == sizeof(vi32) && W > 4 && is_below(stride - 2, 3);
+  const vi32 steps = index - index[0], is_near = are_below(steps, W) & are_below(steps * (i32)stride, 2 * W);
+  return fits && (extent - 1 - index[0]) * stride >= 2 * W - 1 && lane_bits(inside & is_near) == ALL_LANES;
+}
+
+INLINE vi32 pick_from_two_windows(const void* start, vi32 index, i64 stride) {
+  const i32* const cells = (const i32*)start + index[0] * stride;
+  const vi32 offsets = (index - index[0]) * (i32)stride;
+  return where_vi32(offsets < W, pick_from_window(cells, offsets), pick_from_window(cells + W, offsets));
+}
+
 // A vector's lanes in memory, from which each is one load.
 #define LANE_ARRAY(T, name, vector) \
   T name[W];                        \
