@@ -298,3 +298,25 @@ def test_a_stencil_over_channels_runs_along_whole_rows(agree, function, is_merge
         x = np.random.default_rng(0).integers(1, 9, shape).astype("f")
         for layout in ((0, 1, 2), (1, 2, 0), "sliced", "reversed"):
             agree(function, laid_out(x, layout), reach)
+
+
+@kernel
+def row_spreads(x: f32[B, M, N], out: Out[f32[B, M]]):
+    for b, m in grid(range(B), range(M)):
+        low, high = tw.inf, -tw.inf
+        for n in tiles(N):
+            low, high = tw.minimum(low, x[b, m, n].min(n)), tw.maximum(high, x[b, m, n].max(n))
+        out[b, m] = high - low
+
+
+@kernel
+def row_totals_of_a_batch(x: f32[B, M, N], out: Accumulate[f32[M]]):
+    for b, m, n in grid(range(B), tiles(M), tiles(N)):
+        out[m] += x[b, m, n].sum(n)
+
+
+@pytest.mark.parametrize("function", [row_spreads, row_totals_of_a_batch])
+def test_a_loop_reduces_a_column_major_input_where_it_lies(agree, function):
+    assert "if (runs_along(" in tw.printed_kernels(function, "cpu")[-1].source
+    for batch, rows, length in [(2, 67, 0), (0, 64, 9), (3, 67, 5), (2, 301, 700), (1, 70, 9001)]:
+        agree(function, np.random.default_rng(0).integers(9, size=(batch, length, rows)).astype("f").swapaxes(1, 2))

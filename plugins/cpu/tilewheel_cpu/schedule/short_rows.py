@@ -1,7 +1,7 @@
 """Finds a second form of a program, for calls whose rows turn out to be short.
 
 Rows that lie end to end become one, if only shifts tell them apart. Otherwise each lane takes a row of its own,
-which also suits a stencil whose inputs turn out to be column-major.
+which also suits a stencil or a looping reduction whose inputs turn out to be column-major.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class ShortRows:
     longest: int = LONGEST_SHORT_ROW
     merged: passes.MergedAxes | None = None
     turned: tuple[tuple[int, int], ...] = ()
-    """A stencil's inputs by number. If each is contiguous at its place, they are read where they lie, however long."""
+    """Its inputs by number. If each is contiguous at its place, they are read where they lie, however long."""
 
 
 def find_short_rows(
@@ -62,14 +62,20 @@ def find_short_rows(
     moved = _moved(found)
     found = replace(found, longest=_longest(found, moved))
     loads = [node for node in moved if isinstance(node, ir.Load)]
+    places = (
+        (found.program.operands.index(load.memory), place_of(load, found.layout.vector_axis(load.axes)))
+        for load in loads
+        if isinstance(load.memory, ir.GlobalOperand)
+    )
+    turned = tuple(dict.fromkeys(places))
     if analysis.is_map(prepared) and len(loads) > len({load.memory for load in loads}):
-        places = (
-            (found.program.operands.index(load.memory), place_of(load, found.layout.vector_axis(load.axes)))
-            for load in loads
-            if isinstance(load.memory, ir.GlobalOperand)
-        )
-        return replace(found, layout=found.layout.without_crossings(), turned=tuple(dict.fromkeys(places)))
-    return found if found.longest else None
+        return replace(found, layout=found.layout.without_crossings(), turned=turned)
+    # A whole row may be far too long to be held for a vector of rows.
+    if not (found.longest and len(loads) == len(moved) and axis.extent is None):
+        turned = ()
+    # Sums in batches join their lanes seldom, and gain nothing on short rows.
+    longest = 0 if axis.extent is None and ir.tile_levels(prepared)[axis].parent else found.longest
+    return replace(found, longest=longest, turned=turned) if longest or turned else None
 
 
 def _moved(found: ShortRows) -> list[ir.Load | ir.Store | ir.Atomic]:
@@ -151,6 +157,8 @@ def _span(program: ir.Program, axis: Axis) -> Span | None:
     if axis.extent is not None:
         return None, axis.extent
     level = ir.tile_levels(program)[axis]
+    if level.parent and level.parent.size is None:
+        level = ir.tile_levels(program)[level.parent]
     if not analysis.is_uniform(program, level):
         return None
     return None if ir.constant(level.start) == 0 else level.start, level.stop
